@@ -1,0 +1,1 @@
+"""Messages, the catalogue, user state, features and the Feast stores."""

@@ -1,0 +1,1 @@
+"""The diversifier, the intent and candidate models, quality metrics and model files."""

@@ -1,0 +1,1 @@
+"""Streaming features and intent-diversified slates, on Kafka and Feast."""
