@@ -1,0 +1,88 @@
+"""Stable 64-bit keys for ids, and a hash table of them for compiled code.
+
+Stored state and models hold these keys, so the hash functions are part of those formats.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import orjson
+from xxhash import xxh3_64_intdigest
+
+from slatewise.features.compiled import Array, kernel, step
+
+#: No id has this key. It marks an empty slot, or a field that was not given.
+NO_KEY = 0
+
+_QUOTE, _BACKSLASH = b'"\\'
+
+
+def text_key(text: str) -> int:
+    """A positive key for one string."""
+    return (xxh3_64_intdigest(text.encode()) >> 1) or 1
+
+
+def id_keys(ids: Sequence[str]) -> Array:
+    """The keys of many item ids or intent names, as i8[ids]. One JSON array is their fastest way in."""
+    return _hash_json_strings(np.frombuffer(orjson.dumps(ids), np.uint8), len(ids))
+
+
+@step
+def scramble(value: int) -> int:
+    """SplitMix64's finaliser, less the sign bit."""
+    bits = np.uint64(value)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return max(int(np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(1))), 1)
+
+
+@kernel
+def _hash_json_strings(text: Array, count: int) -> Array:
+    """FNV-1a over each string of a compact JSON array, as it is spelled there."""
+    keys = np.empty(count, np.int64)
+    at = 2  # past `["`
+    for index in range(count):
+        state, escaped = np.uint64(0xCBF29CE484222325), False
+        while escaped or text[at] != _QUOTE:
+            escaped = not escaped and text[at] == _BACKSLASH
+            state = (state ^ np.uint64(text[at])) * np.uint64(0x100000001B3)
+            at += 1
+        keys[index] = scramble(int(np.int64(state)))
+        at += 3  # past `","`
+    return keys
+
+
+@step
+def table_mask(entries: int) -> int:
+    """One less than the number of slots that a table needs to stay under half full."""
+    slots = 16
+    while slots <= 2 * entries:
+        slots *= 2
+    return slots - 1
+
+
+@step
+def find_slot(table: Array, mask: int, key: int) -> int:
+    """The slot of `table[: mask + 1]` that holds the key, or the empty one where it belongs."""
+    slot = key & mask
+    while table[slot] != key and table[slot] != NO_KEY:
+        slot = (slot + 1) & mask
+    return slot
+
+
+@step
+def add_key(table: Array, mask: int, key: int) -> bool:
+    """Add a key to a set. Returns whether it is new."""
+    slot = find_slot(table, mask, key)
+    is_new = table[slot] == NO_KEY
+    table[slot] = key
+    return bool(is_new)
+
+
+@step
+def clear_table(table: Array, entries: int) -> int:
+    """Empty as much of a table as that many entries need, and return its mask."""
+    mask = table_mask(entries)
+    for slot in range(mask + 1):
+        table[slot] = NO_KEY
+    return mask
