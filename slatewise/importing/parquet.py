@@ -1,0 +1,60 @@
+"""Parquet files as tables. On its own, because pyarrow is slow to import."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from slatewise.features.errors import SlatewiseError
+from slatewise.importing.tables import Row
+
+_BATCH_ROWS = 20_000
+
+
+class ParquetTable:
+    description = "Parquet"
+    semicolons = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._rows_read = 0
+        with self._open() as file:
+            self.columns: list[str] = _flat(file.schema_arrow.empty_table()).column_names
+            row_count = max(file.metadata.num_rows, 1)
+        self.share_read: Callable[[], float] = lambda: self._rows_read / row_count
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        try:
+            with self.path.open("rb") as stream:
+                yield pq.ParquetFile(stream)
+        except (OSError, pa.ArrowException) as error:
+            raise SlatewiseError(f"cannot read {self.path} as Parquet: {error}") from error
+
+    def rows(self, columns: Sequence[str]) -> Iterator[Row]:
+        first = 1
+        with self._open() as file:
+            for batch in file.iter_batches(_BATCH_ROWS, columns=list(set(columns)), use_threads=False):
+                table = _flat(pa.table(batch))
+                yield from enumerate(zip(*(_cells(table[name]) for name in columns), strict=True), first)
+                first += len(table)
+                self._rows_read = first - 1
+
+
+def _flat(table: Any) -> Any:
+    """The members of a struct become columns with dotted names."""
+    while any(pa.types.is_struct(column.type) for column in table.schema):
+        table = table.flatten()
+    return table
+
+
+def _cells(column: Any) -> list[Any]:
+    if pa.types.is_timestamp(column.type):  # Python's own times stop at microseconds
+        column = column.cast(pa.timestamp("us", column.type.tz), safe=False)
+    elif pa.types.is_binary(column.type) or pa.types.is_decimal(column.type):
+        column = column.cast(pa.string())
+    cells: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
+    return cells
