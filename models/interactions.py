@@ -71,3 +71,10 @@ def most_popular(counts: Array, limit: int) -> Array:
     """int32[at most limit]: the items with the highest non-zero `counts` ([items]), in item order."""
     best = np.argsort(-counts, kind="stable")[:limit]
     return np.sort(best[counts[best] > 0]).astype(np.int32)
+
+
+def spans(items: Array, begins: Array, ends: Array) -> tuple[Array, Array]:
+    """The slices `items[begins[i] : ends[i]]` as rows: int64[n + 1] starts, and the items end to end."""
+    starts = np.zeros(len(begins) + 1, np.int64)
+    np.cumsum(ends - begins, out=starts[1:])
+    return starts, items[np.arange(starts[-1]) + np.repeat(begins - starts[:-1], ends - begins)]
