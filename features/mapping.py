@@ -166,7 +166,9 @@ class Mapper:
         try:
             return _validate(values)
         except ValidationError as error:
-            raise self._explain(error, record, values) from None
+            refusal = self._explain(error, record, values)
+            refusal.fields = values  # so that a refused request can still be answered
+            raise refusal from None
 
     def _gather_attributes(self, values: Record) -> None:
         named = {name.removeprefix(ATTRIBUTE): values[name] for name in self._attributes if name in values}

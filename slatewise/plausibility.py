@@ -1,8 +1,11 @@
-"""Signs that lengths of time are in the wrong unit. `import` and `check` both look for them."""
+"""Signs that times are in the wrong unit. `import` and `check` both look for them."""
 
 import random
 from collections import defaultdict
 from statistics import median
+
+#: An earlier time is most likely a number in a larger unit than it was read in.
+START_OF_1971_MS = 365 * 24 * 3600 * 1000
 
 _SAMPLE_SIZE = 2000
 #: Past these, a typical watch or item is too long for seconds: one and a half hours, and three.

@@ -98,3 +98,54 @@ def import_command(
         warn("\n  ".join([f"Bad rows left out: {report.bad_rows:,} ({listed})", *report.bad_row_examples]))
     filtered = f"; --only passed over {report.filtered:,} rows" if only else ""
     tell(f"Wrote {report.items:,} items and {report.watches:,} watches to {output}{filtered}")
+
+
+def check_command(
+    recording: Annotated[Path, typer.Argument(help="The recording to look through.")],
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 for warnings too.")] = False,
+) -> None:
+    """Lint a recording: invalid lines, order, unknown items, duplicates, missing fields and units."""
+    from slatewise.check import check_recording
+    from slatewise.terminal import progress_bar, say
+
+    with progress_bar("Checking", recording.stat().st_size if recording.is_file() else None) as progress:
+        report = check_recording(recording, progress=progress if recording.is_file() else None)
+    say(report.describe())
+    if not report.passes(strict):
+        raise typer.Exit(1)
+
+
+def diff_command(
+    a: Annotated[Path, typer.Argument(help="A file of slates, as `replay --out` writes.")],
+    b: Annotated[Path, typer.Argument(help="The file to compare it with.")],
+    items: Annotated[Path | None, typer.Option(help="A recording, to measure diversity by topics.")] = None,
+    min_overlap: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Exit 0 if the mean overlap is at least this.")
+    ] = None,
+) -> None:
+    """Compare two files of slates. Exits 0 if they are the same, 1 if they differ, and 2 if unreadable."""
+    from slatewise.diff import diff_slates
+    from slatewise.features.errors import SlatewiseError
+    from slatewise.terminal import warn
+
+    try:
+        result = diff_slates(a, b, items)
+    except SlatewiseError as error:
+        warn(f"Error: {error}")
+        raise typer.Exit(2) from None
+    result.show(min_overlap)
+    if not result.passes(min_overlap):
+        raise typer.Exit(1)
+
+
+def schema_command(
+    message_type: Annotated[
+        str | None, typer.Argument(metavar="[TYPE]", help="item, watch, request, forget or slate.")
+    ] = None,
+) -> None:
+    """Print the JSON Schema of one type of message, or of them all."""
+    import json
+
+    from slatewise.schema import message_schema
+
+    typer.echo(json.dumps(message_schema(message_type), indent=2))

@@ -9,6 +9,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from pydantic_core import from_json
+
 from slatewise.features.sources import as_json_values
 from slatewise.features.units import NANOSECONDS, UNITS_BY_FIELD, Converter
 from slatewise.importing.conventions import Convention
@@ -124,6 +126,8 @@ def make_reader(
         return TimeReader(options, unit, numbers.read, column).read if field == "timestamp" else numbers.read
     if field == "topics":
         return partial(_read_topics, PRESETS[options.preset].no_topics if options.preset else None)
+    if field == "attributes":
+        return lambda cell: from_json(cell) if type(cell) is str else as_json_values(cell)
     if field in ("consumed", "deleted"):
         return _read_flag
     return _read_title if field == "title" else _read_id

@@ -1,5 +1,6 @@
 """Which column holds which field, in what unit: from the flags, else the preset, else the names."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,15 @@ from typing import Any
 from slatewise.features.errors import SlatewiseError
 from slatewise.features.mapping import MODELS, Mapping
 from slatewise.importing.cells import written_list
+from slatewise.importing.delimited import DelimitedTable
+from slatewise.importing.json_lines import JsonLinesTable
 from slatewise.importing.names import columns_named, count_recognised, unit_in_name, usual_columns
 from slatewise.importing.options import KNOWN_FIELDS, PRESETS, SCOPES, ImportOptions, Kind, Preset, for_table
-from slatewise.importing.tables import Table, open_table
+from slatewise.importing.tables import HeaderScore, Table
+from slatewise.importing.text import TextFile
 
 _LIST_SEPARATORS = "|;,"
+_TIME_OF_DAY = re.compile(r"\s*\d\d?:\d\d")
 #: The filter's columns get these keys in a record, so that they cannot pass for fields.
 ONLY = "only:"
 
@@ -59,10 +64,10 @@ def lay_out(path: Path, kind: Kind, options: ImportOptions) -> Layout:
     preset = PRESETS[options.preset] if options.preset else Preset({})
     given, expected = for_table(options.columns, kind), for_table(preset.columns, kind)
     names = [part for name in (expected | given).values() for part in {name, *name.split("+")}]
-    table = open_table(path, options, lambda cells: count_recognised(cells, kind, names))
+    table = _open_table(path, options, lambda cells: count_recognised(cells, kind, names))
 
     columns: dict[str, list[str]] = {}
-    doubts: list[str] = []
+    doubts = list(table.doubts)
     for field, name in given.items():
         # Both tables have an item_id, and one flag need not fit both.
         shared = field == "item_id" and SCOPES[kind] + field not in options.columns
@@ -79,6 +84,8 @@ def lay_out(path: Path, kind: Kind, options: ImportOptions) -> Layout:
     for field, about in MODELS[kind].model_fields.items():
         if about.is_required() and field not in ("type", *columns):
             raise _cannot_tell(table, kind, field, table.columns)
+    if kind == "watch" and "timestamp" not in given:
+        columns["timestamp"] = _with_date(table, columns["timestamp"])
 
     units = {field: unit for field, found in columns.items() if (unit := unit_in_name(found[0], field))}
     # A preset's units describe its own columns, and not one that a flag puts in their place.
@@ -91,6 +98,24 @@ def lay_out(path: Path, kind: Kind, options: ImportOptions) -> Layout:
     only = options.only if kind == "watch" else {}
     columns |= {ONLY + name: _find(table, name, f"--only {name}", required=True) for name in only}
     return Layout(kind, table, columns, units, separators, only, doubts)
+
+
+def _open_table(path: Path, options: ImportOptions, header_score: HeaderScore) -> Table:
+    if not (path.is_file() or path.is_dir()):
+        raise SlatewiseError(
+            f"cannot read {path}: {'it is a pipe or device' if path.exists() else 'no such file'}"
+        )
+    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
+    if suffixes & {".xlsx", ".xls", ".ods"}:
+        raise SlatewiseError(f"{path} is a workbook: save the sheet as CSV")
+    if suffixes & {".parquet", ".pq"} or path.is_dir():
+        from slatewise.importing.parquet import ParquetTable
+
+        return ParquetTable(path)
+    text = TextFile(path, options.encoding)
+    if suffixes & {".jsonl", ".ndjson", ".json"}:
+        return JsonLinesTable(text)
+    return DelimitedTable(text, options.delimiter, header_score)
 
 
 def _find(table: Table, name: str, flag: str, required: bool) -> list[str]:
@@ -122,6 +147,12 @@ def _cannot_tell(table: Table, kind: Kind, field: str, candidates: list[str]) ->
         f"cannot tell which column of {table.path} ({table.description}) is {field}: "
         f"give --map {scope}{field}=COLUMN, with one of: {', '.join(candidates)}"
     )
+
+
+def _with_date(table: Table, time: list[str]) -> list[str]:
+    """A time of day needs the column with its date."""
+    first = next(_cells(table, time), "")
+    return columns_named("date", table.columns)[:1] + time if _TIME_OF_DAY.match(str(first)) else time
 
 
 def _separator_in_use(cells: Iterator[Any]) -> str:

@@ -22,8 +22,8 @@ _USUAL_NAMES = {
         "date eventdate watchdate viewdate",
     ),
     "watch_s": (
-        "watch watched watchtime watchduration watchedduration timewatched play played playtime playduration "
-        "viewtime viewduration viewed listened listentime dwell dwelltime",
+        "watchtime watchduration watchedduration timewatched playtime playduration "
+        "viewtime viewduration listentime dwelltime",
     ),
     "creator_id": (
         "creatorid authorid channelid uploaderid artistid publisherid ownerid",
@@ -33,6 +33,8 @@ _USUAL_NAMES = {
     "duration_s": ("duration videoduration itemduration length videolength runtime",),
     "title": ("name videotitle movietitle itemtitle itemname",),
 }
+#: These are watch times only with a unit in the name. Alone, they are as likely to be 0 or 1.
+_VERBS = "watch watched play played view viewed listened dwell"
 _UNIT_WORDS = {
     "ns": "ns nanos nanoseconds",
     "us": "us µs μs micros usec microseconds",
@@ -74,7 +76,9 @@ def usual_columns(field: str, kind: Kind, columns: Sequence[str]) -> list[str]:
     for group in map(str.split, groups):
         if found := [column for column, stem in zip(columns, stems, strict=True) if stem in group]:
             return found
-    return []
+    verbs = _VERBS.split() if field == "watch_s" else []
+    pairs = zip(columns, stems, strict=True)
+    return [column for column, stem in pairs if stem in verbs and unit_in_name(column, field)]
 
 
 def count_recognised(cells: Sequence[str], kind: Kind, given: Sequence[str]) -> int:

@@ -37,7 +37,7 @@ PRESETS = {
             "duration_s": "video_duration",
             "topics": "tag",
         },
-        units={"timestamp": "ms", "watch_s": "ms", "duration_s": "ms"},
+        units={"watch_s": "ms", "duration_s": "ms"},
         separators={"topics": ","},
         utc_offset_minutes=8 * 60,
     ),
@@ -74,15 +74,19 @@ class ImportOptions(Config):
     utc_offset_minutes: UtcOffset | None = None
     strict: bool = False
 
+    def by_flag(self) -> dict[str, dict[str, str]]:
+        """The flags that name fields."""
+        return {"--map": self.columns, "--unit": self.units, "--separator": self.separators}
+
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         if self.preset is not None and self.preset not in PRESETS:
             raise ValueError(f"--preset must be one of: {', '.join(PRESETS)}")
-        for flag, given in (("map", self.columns), ("unit", self.units), ("separator", self.separators)):
+        for flag, given in self.by_flag().items():
             for name in given:
                 if not any(for_table({name: ""}, kind) for kind in SCOPES):
                     known = dict.fromkeys([*KNOWN_FIELDS["watch"], *KNOWN_FIELDS["item"], "attributes.NAME"])
-                    raise ValueError(f"--{flag} names no field: {name!r}. The fields are: {', '.join(known)}")
+                    raise ValueError(f"{flag} names no field: {name!r}. The fields are: {', '.join(known)}")
         return self
 
 

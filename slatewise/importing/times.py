@@ -10,9 +10,10 @@ from typing import Any
 from dateutil import parser
 
 from slatewise.features.messages import from_ms, to_ms
-from slatewise.features.units import LARGEST_EPOCH_SECONDS, UNITS_BY_FIELD, unit_converter
+from slatewise.features.units import LARGEST_EPOCH_SECONDS, NANOSECONDS, UNITS_BY_FIELD, unit_converter
 from slatewise.importing.conventions import AmbiguousError, Convention
-from slatewise.importing.options import ImportOptions
+from slatewise.importing.options import ImportOptions, for_table
+from slatewise.plausibility import START_OF_1971_MS
 
 _SPREADSHEET_DAY_ZERO = datetime(1899, 12, 30)
 _NO_DATE = datetime(4, 1, 1)
@@ -22,6 +23,8 @@ _FROM_EPOCH = {unit: unit_converter("timestamp", unit) for unit in UNITS_BY_FIEL
 _ISO_DATE = re.compile(r"\d{4}-?\d\d-?\d\d(?!\d|\.)")
 _YEAR_FIRST = re.compile(r"\d{4}\D")
 _NUMBER = re.compile(r"[-+]?\d[\d,.\s']*([eE][-+]?\d+)?")
+_WHOLE_PART = re.compile(r"\s*(\d{1,30})([.,]\d*)?\s*")
+_ROUNDED_BY_SPREADSHEET = re.compile(r"\d[.,]\d{5}E\+1\d")
 _DOTTED_DATE = re.compile(r"\d{1,4}\.\d\d?\.\d+")
 
 
@@ -59,7 +62,10 @@ class TimeReader:
         column: Callable[[], Iterable[Any]],
     ) -> None:
         self._format, self._zone = options.date_format, options.timezone or UTC
-        self._unit, self._read_number, self._column = unit, read_number, column
+        self._read_number, self._column = read_number, column
+        # A flag's unit is binding. One in the column's name yields to values that are plainly in another.
+        self._unit, self._named_unit = for_table(options.units, "watch").get("timestamp"), unit
+        self._least_plain = START_OF_1971_MS * NANOSECONDS["ms"] // NANOSECONDS[unit or "s"]
         self._dates = Convention(date_readings, column, "--date-order", options.date_order)
         self._small_numbers_checked = False
 
@@ -78,6 +84,11 @@ class TimeReader:
         if _ISO_DATE.match(cell):
             with suppress(ValueError):
                 return self._in_utc(datetime.fromisoformat(cell))
+        if not self._unit and _ROUNDED_BY_SPREADSHEET.fullmatch(cell):
+            raise AmbiguousError(
+                f"{cell!r} looks rounded by a spreadsheet: export the column with all its digits, "
+                "or give --unit timestamp=UNIT to take it as it is"
+            )
         if _NUMBER.fullmatch(cell) and not _DOTTED_DATE.fullmatch(cell):
             return self._from_epoch(self._read_number(cell))
         if moment := self._dates.read(cell):
@@ -93,11 +104,11 @@ class TimeReader:
     def _from_epoch(self, number: float | None) -> Any:
         if number is None:
             return None
+        if self._unit is None and number < self._least_plain and not self._small_numbers_checked:
+            self._small_numbers_checked = True
+            self._judge_small_numbers(number)
         if self._unit:
             return _FROM_EPOCH[self._unit](number)
-        if number < 10**8 and not self._small_numbers_checked:
-            self._small_numbers_checked = True
-            self._refuse_dates_as_numbers(number)
         largest = LARGEST_EPOCH_SECONDS
         for convert in _FROM_EPOCH.values():  # from seconds to nanoseconds
             if number <= largest:
@@ -105,10 +116,17 @@ class TimeReader:
             largest *= 1000
         raise ValueError("is too large for an epoch time")
 
-    def _refuse_dates_as_numbers(self, number: float) -> None:
+    def _judge_small_numbers(self, number: float) -> None:
+        """Their size does not tell their unit, so look at the whole column."""
+        least = greatest = number
+        for cell in self._column():
+            if whole := _WHOLE_PART.fullmatch(str(cell)):
+                least, greatest = min(least, int(whole[1])), max(greatest, int(whole[1]))
+        if self._named_unit and greatest < self._least_plain:
+            self._unit = self._named_unit
+            return
         for date_format, (low, high) in _DATES_AS_NUMBERS.items():
-            wholes = (re.match(r"\s*(\d+)([.,]\d*)?\s*$", str(cell)) for cell in self._column())
-            if low <= number < high and all(low <= int(whole[1]) < high for whole in wholes if whole):
+            if low <= least and greatest < high:
                 raise AmbiguousError(
                     f"{number} looks like a date written as a number: give --date-format {date_format}, "
                     "or --unit timestamp=s if it counts seconds"
