@@ -44,7 +44,7 @@ class Side:
     only_here: list[SlateKey]
     distinct_items: int
     mean_diversity_score: float | None
-    #: Mean intra-list distance by topics. None without the items, or with no slate of two.
+    #: Mean intra-list distance by topics. None without the items, or if no slate has two with topics.
     ild: float | None
 
     def measures(self) -> list[str]:
@@ -153,7 +153,8 @@ def _intra_list_distances(pages: list[tuple[str, ...]], topics: Topics) -> Itera
                 for place, item_id in enumerate(page):
                     for topic in topics.get(item_id, ()):
                         page_vectors[place, numbers.setdefault(topic, len(numbers))] = 1
-            yield from intra_list_distance(vectors).tolist()
+            distances = intra_list_distance(vectors)
+            yield from distances[~np.isnan(distances)].tolist()
 
 
 def _read_slates(path: Path) -> dict[SlateKey, _Shown]:

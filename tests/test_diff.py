@@ -56,3 +56,5 @@ def test_diversity_by_topics(pair, tmp_path):
     ]
     result = diff_slates(*pair, write_json_lines(tmp_path / "items.jsonl", items))
     assert (result.a.ild, result.b.ild) == pytest.approx((0, 1 / 3))
+    result = diff_slates(*pair, write_json_lines(tmp_path / "items.jsonl", items[::2]))
+    assert (result.a.ild, result.b.ild) == (None, 1)

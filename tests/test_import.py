@@ -260,6 +260,26 @@ def test_what_stops_an_import_is_named(imported, table, options, message):
         imported(table, **options)
 
 
+@pytest.mark.parametrize("name", ["timestamp", "watch_s"])
+def test_every_row_is_written_or_counted_as_bad(imported, name):
+    generator = random.Random(2)
+    parts = [
+        *"0129/-.,:+eTZ \u00b2\u0663",
+        "2024",
+        "13",
+        "9" * 20,
+        "9" * 400,
+        "Feb",
+        "PM",
+        "min",
+        "0001-01-01",
+    ]
+    cells = ["".join(generator.choices(parts, k=generator.randint(1, 7))) for _ in range(2000)]
+    written = imported.column(name, *cells, decimal="point", date_order="dmy")
+    assert written
+    assert len(written) + imported.report.bad_rows == len(cells)
+
+
 def test_the_output_cannot_replace_a_table(imported):
     path = imported.save("w.csv", WATCHES)
     with pytest.raises(SlatewiseError, match="file of its own"):

@@ -19,7 +19,9 @@ _SPREADSHEET_DAY_ZERO = datetime(1899, 12, 30)
 _NO_DATE = datetime(4, 1, 1)
 #: In seconds these would be moments of 1970. A column that stays within one is more likely dates.
 _DATES_AS_NUMBERS = {"excel": (32_874, 73_051), "%Y%m%d": (19_900_101, 21_000_101)}
-_FROM_EPOCH = {unit: unit_converter("timestamp", unit) for unit in UNITS_BY_FIELD["timestamp"]}
+_FROM_EPOCH: dict[str, Callable[[float], int | datetime]] = {
+    unit: unit_converter("timestamp", unit) for unit in UNITS_BY_FIELD["timestamp"]
+}
 _ISO_DATE = re.compile(r"\d{4}-?\d\d-?\d\d(?!\d|\.)")
 _YEAR_FIRST = re.compile(r"\d{4}\D")
 _NUMBER = re.compile(r"[-+]?\d[\d,.\s']*([eE][-+]?\d+)?")
@@ -43,7 +45,7 @@ def date_readings(text: str) -> dict[str, datetime]:
             parser.parse(text, default=_NO_DATE, dayfirst=day_first, tzinfos=_zone_offset)
             for day_first in (not _YEAR_FIRST.match(text), False)
         )
-    except (ValueError, OverflowError):
+    except (ValueError, ArithmeticError):
         return {}
     if dmy.year == _NO_DATE.year:
         return {}
@@ -101,7 +103,7 @@ class TimeReader:
     def _in_utc(self, moment: datetime) -> datetime:
         return from_ms(to_ms(moment if moment.tzinfo else moment.replace(tzinfo=self._zone)))
 
-    def _from_epoch(self, number: float | None) -> Any:
+    def _from_epoch(self, number: float | None) -> int | datetime | None:
         if number is None:
             return None
         if self._unit is None and number < self._least_plain and not self._small_numbers_checked:
