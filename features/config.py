@@ -1,6 +1,19 @@
 """The base of every settings section."""
 
-from pydantic import BaseModel, ConfigDict
+from datetime import timedelta
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pytimeparse2 import parse as parse_seconds
+
+
+def _read_duration(value: object) -> object:
+    seconds = parse_seconds(value) if isinstance(value, str) else None
+    return value if seconds is None else seconds
+
+
+#: Seconds, or text such as `6h`, `30 days` or `PT6H`.
+Duration = Annotated[timedelta, BeforeValidator(_read_duration)]
 
 
 class Config(BaseModel):

@@ -1,12 +1,15 @@
 """From a record's bytes to a message, or to the reason why it is none."""
 
 from collections.abc import Callable
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
+from pydantic_core import from_json
+from xxhash import xxh3_64_hexdigest
 
 from slatewise.features.errors import DeadLetterError
-from slatewise.features.messages import MAX_ID_LENGTH, MAX_MESSAGE_BYTES, Incoming
+from slatewise.features.messages import MAX_ID_LENGTH, MAX_MESSAGE_BYTES, Incoming, Request, from_ms
 
 #: Raises DeadLetterError for a bad record, and returns None for one that is filtered out.
 Decoder = Callable[[bytes], Incoming | None]
@@ -66,3 +69,24 @@ def explain_invalid(error: ValidationError) -> DeadLetterError:
             text = f"must be a string or an integer, of at most {MAX_ID_LENGTH} characters"
         problems.setdefault(path, "is required" if code == "missing" else text)
     return DeadLetterError(kind, "; ".join(f"{path}: {text}".lstrip(": ") for path, text in problems.items()))
+
+
+def identify_request(record: dict[str, Any] | bytes, raw: bytes, arrival_ms: int) -> Request | None:
+    """For a refused record that is some user's request, an empty request that stands in for it."""
+    if isinstance(record, bytes):
+        try:
+            record = from_json(unframe_json(record[:MAX_MESSAGE_BYTES]), allow_partial=True)
+        except (ValueError, DeadLetterError):
+            return None
+    if not isinstance(record, dict) or record.get("type") != "request":
+        return None
+    fields = {"type": "request", "user_id": record.get("user_id"), "item_ids": []}
+    fields |= {"timestamp": from_ms(arrival_ms), "request_id": xxh3_64_hexdigest(raw)}
+    request = None
+    # Each field that is valid by itself is kept.
+    for name in ("user_id", "timestamp", "request_id", "context"):
+        if record.get(name) not in (None, ""):
+            with suppress(ValidationError):
+                request = Request.model_validate(fields | {name: record[name]})
+                fields[name] = record[name]
+    return request

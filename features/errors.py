@@ -12,6 +12,8 @@ class DeadLetterError(SlatewiseError):
         super().__init__(reason)
         #: One of a few fixed words, fit for a metric label.
         self.kind = kind
+        #: The record in Slatewise's own field names, where a mapping got that far.
+        self.fields: dict[str, object] | None = None
 
 
 class RewindError(SlatewiseError):

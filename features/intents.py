@@ -9,6 +9,8 @@ from slatewise.features.config import Config
 BUILT_IN_FAMILIES = ("exploration", "creator", "visit_length", "topic")
 EXPLORATION, CREATOR, VISIT_LENGTH, TOPIC = range(4)
 MAX_FAMILIES = 12
+#: How many of a family's likeliest intents are kept.
+TOP_INTENTS = 5
 
 #: (family, name) of the intents numbered from 0. Creators, topics and attribute values follow them.
 FIXED_INTENTS = (

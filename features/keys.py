@@ -86,3 +86,11 @@ def clear_table(table: Array, entries: int) -> int:
     for slot in range(mask + 1):
         table[slot] = NO_KEY
     return mask
+
+
+def look_up(sorted_keys: Array, keys: Array) -> Array:
+    """Where each key is in `sorted_keys`, or -1, as i4 in the shape of `keys`."""
+    if not len(sorted_keys):
+        return np.full(keys.shape, -1, np.int32)
+    places = np.minimum(np.searchsorted(sorted_keys, keys), len(sorted_keys) - 1)
+    return np.where(sorted_keys[places] == keys, places, -1).astype(np.int32)

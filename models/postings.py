@@ -1,0 +1,119 @@
+"""Items by creator and topic, for candidates from the catalogue alone.
+
+Each list is ordered by item key, so a seed picks the same items however the catalogue was built up. New
+entries wait in a small sorted array of their own, so an update does not rewrite the large one.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from slatewise.features.catalog import UNKNOWN, Catalog, CatalogArrays
+from slatewise.features.compiled import Array, step
+from slatewise.features.intents import CREATOR, TOPIC
+from slatewise.features.keys import add_key, scramble
+
+#: Stands for an intent that every item has.
+EVERYTHING = -1
+
+#: `order` is the list's number above the item key's low bits. An entry dies when its item is revised.
+_ENTRY = np.dtype([("order", "i8"), ("row", "i4"), ("revision", "i4")])
+_KEY_BITS = 37
+_KEY_MASK = (1 << _KEY_BITS) - 1
+_END = 1 << 62
+
+
+class PostingArrays(NamedTuple):
+    settled: Array  # _ENTRY[...], sorted
+    recent: Array  # _ENTRY[...], sorted
+
+
+class Postings:
+    def __init__(self, catalog: Catalog, only_unmodelled: bool = False) -> None:
+        self.arrays = PostingArrays(np.empty(0, _ENTRY), np.empty(0, _ENTRY))
+        self._catalog = catalog
+        self._only_unmodelled = only_unmodelled
+        self._changes = 0
+        self.update(np.arange(len(catalog)))
+
+    def update(self, rows: Array) -> None:
+        """Take in the catalogue's rows i[n] that were just added, replaced or deleted."""
+        items = self._catalog.arrays.items
+        self._changes += len(rows)
+        rows = rows[~items["deleted"][rows]]
+        if self._only_unmodelled:
+            rows = rows[items["model_item"][rows] == UNKNOWN]
+        owners, intents = [rows], [np.full(len(rows), EVERYTHING)]
+        for family in (CREATOR, TOPIC):
+            starts, tags = self._catalog.tags_of(rows, family)
+            owners.append(np.repeat(rows, np.diff(starts)))
+            intents.append(tags["intent"])
+        new = np.empty(sum(map(len, owners)), _ENTRY)
+        new["row"] = np.concatenate(owners)
+        new["revision"] = items["revision"][new["row"]]
+        new["order"] = (np.concatenate(intents) + 1) << _KEY_BITS | items["key"][new["row"]] & _KEY_MASK
+        settled, recent = self.arrays.settled, _merge(self.arrays.recent, new)
+        if self._changes > 256 + 2 * math.isqrt(len(settled)):
+            settled, recent, self._changes = _merge(settled, recent), np.empty(0, _ENTRY), 0
+            settled = settled.compress(items["revision"][settled["row"]] == settled["revision"])
+        self.arrays = PostingArrays(settled, recent)
+
+
+def _merge(ordered: Array, others: Array) -> Array:
+    both = np.concatenate([ordered, others])
+    return both.take(np.argsort(both["order"], kind="stable"))
+
+
+@step
+def _lower_bound(entries: Array, order: int) -> int:
+    low, high = 0, len(entries)
+    while low < high:
+        middle = (low + high) >> 1
+        if entries[middle]["order"] < order:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@step
+def draw(
+    postings: PostingArrays,
+    catalog: CatalogArrays,
+    intent: int,
+    seed: int,
+    seen: Array,
+    mask: int,
+    rows: Array,
+    count: int,
+    wanted: int,
+) -> int:
+    """Extend `rows[:count]` to at most `wanted` with an intent's items that the set `seen` lacks.
+
+    Returns the new count. It reads on from a point of the list that the seed picks, and wraps around.
+    """
+    settled, recent = postings.settled, postings.recent
+    first = (intent + 1) << _KEY_BITS
+    pivot = (
+        first | scramble(seed if intent == EVERYTHING else seed ^ catalog.intents[intent]["key"]) & _KEY_MASK
+    )
+    for lap in range(2):
+        if count >= wanted:
+            break
+        start, end = (pivot, first + _KEY_MASK + 1) if lap == 0 else (first, pivot)
+        at_settled, at_recent = _lower_bound(settled, start), _lower_bound(recent, start)
+        while count < wanted:
+            next_settled = settled[at_settled]["order"] if at_settled < len(settled) else _END
+            next_recent = recent[at_recent]["order"] if at_recent < len(recent) else _END
+            if min(next_settled, next_recent) >= end:
+                break
+            if next_settled <= next_recent:
+                entry, at_settled = settled[at_settled], at_settled + 1
+            else:
+                entry, at_recent = recent[at_recent], at_recent + 1
+            item = catalog.items[entry["row"]]
+            if item["revision"] == entry["revision"] and add_key(seen, mask, item["key"]):
+                rows[count] = entry["row"]
+                count += 1
+    return count

@@ -1,0 +1,60 @@
+"""The parts that settings describe, built the same way for every command."""
+
+import gc
+import math
+
+import numpy as np
+
+from slatewise.features.feast_repo import LogLocation, open_store
+from slatewise.features.feature_log import FeatureLog
+from slatewise.features.folder import Folder
+from slatewise.features.store import UserStore
+from slatewise.models.files import ModelFiles
+from slatewise.models.loading import ModelLoader
+from slatewise.models.slate_config import Experiment
+from slatewise.workers.batches import EventBatch
+from slatewise.workers.engine import Engine
+from slatewise.workers.settings import Settings
+
+
+def make_engine(settings: Settings, *, backfill: bool = False) -> Engine:
+    experiment = Experiment(settings.experiment, settings.slates)
+    return Engine(
+        settings.state, settings.intents, experiment, logs=settings.feature_log.enabled, backfill=backfill
+    )
+
+
+def _log_folder(settings: Settings) -> Folder:
+    return Folder(settings.feature_log.url or str(settings.data_dir / "feature-log"), settings.s3_endpoint)
+
+
+def make_store(settings: Settings) -> UserStore:
+    retention_days = math.ceil(settings.feature_log.retention.total_seconds() / 86_400)
+    log = LogLocation(_log_folder(settings).url, retention_days, settings.s3_endpoint)
+    return open_store(settings.data_dir, settings.store, settings.feast, log)
+
+
+def make_feature_log(settings: Settings, store: UserStore) -> FeatureLog:
+    return FeatureLog(_log_folder(settings), settings.feature_log, store.naming)
+
+
+def make_model_files(settings: Settings) -> ModelFiles:
+    return ModelFiles(
+        Folder(settings.models.url or str(settings.data_dir / "models"), settings.s3_endpoint),
+        settings.models,
+    )
+
+
+def make_model_loader(settings: Settings) -> ModelLoader:
+    """With the models that should be served now. A pin in the settings that cannot be served is an error."""
+    loader = ModelLoader(make_model_files(settings), settings.intents.families)
+    loader.update_all(strict=True)
+    return loader
+
+
+def warm_up(engine: Engine) -> None:
+    """Load the compiled code before the first event, and spare the collector all that start-up left."""
+    batch = EventBatch()
+    batch.add_refresh("")
+    engine.run([""], [b""], batch.events(), np.zeros(1, np.int64))
+    gc.freeze()

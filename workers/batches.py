@@ -1,0 +1,196 @@
+"""Raw records in, columns out: a batch of events in the form that the engine's compiled code takes."""
+
+import math
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+from pydantic_core import to_json
+from xxhash import xxh3_64_hexdigest
+
+from slatewise.features.catalog import Catalog, Description
+from slatewise.features.compiled import Array
+from slatewise.features.decoding import Decoder, decode, identify_request
+from slatewise.features.errors import DeadLetterError
+from slatewise.features.events import EVENT, FORGET, NOT_GIVEN, REFRESH, REQUEST, WATCH
+from slatewise.features.keys import NO_KEY, text_key
+from slatewise.features.messages import MAX_AHEAD_MS, Event, Item, Request, Watch, to_ms
+
+Headers = Sequence[tuple[str, bytes | None]]
+
+#: Past this, the arrays of one batch would no longer fit in the processor's cache.
+MAX_BATCH_EVENTS = 1024
+
+
+class Chunk(NamedTuple):
+    """Consecutive records of one source: a partition of a topic, or a recording."""
+
+    source: str
+    values: Sequence[bytes | None]
+    offsets: Sequence[int]
+    stamps: Iterable[int] = repeat(0)
+    headers: Iterable[Headers] = repeat(())
+    decoder: Decoder = decode
+    #: Records below this offset were answered before: they change state, and nothing is sent for them.
+    answered: int = 0
+    takes_items: bool = True
+    takes_events: bool = True
+
+    def position(self, offset: int) -> int:
+        return bisect_left(self.offsets, offset)
+
+
+class DeadLetter(NamedTuple):
+    source: str
+    offset: int
+    kind: str
+    reason: str
+
+
+class Question(NamedTuple):
+    """An event that may get a slate."""
+
+    event: int
+    message: Watch | Request
+    key: int
+    slate_id: str | None
+    headers: Headers
+    source: str
+    offset: int
+    error: str | None = None
+
+
+@dataclass
+class EventBatch:
+    users: dict[str, int] = field(default_factory=dict)  # id to number, in order of appearance
+    rows: list[tuple[float, ...]] = field(default_factory=list)  # in EVENT's layout
+    item_ids: list[str] = field(default_factory=list)  # "" for all but watches
+    questions: list[Question] = field(default_factory=list)
+    #: The events that must stay out of the feature log: those answered before, and invalid requests.
+    unlogged: list[int] = field(default_factory=list)
+
+    def events(self) -> Array:
+        return np.array(self.rows, EVENT)
+
+    def add_refresh(self, user_id: str) -> None:
+        user = self.users.setdefault(user_id, len(self.users))
+        self.rows.append((REFRESH, user, *[0] * (len(EVENT) - 2)))
+        self.item_ids.append("")
+
+    def add(
+        self, message: Event, time_ms: int, chunk: Chunk, source: int, offset: int, stamp: int, headers: Headers,
+        error: str | None = None,
+    ) -> None:  # fmt: skip
+        event, user = len(self.rows), self.users.setdefault(message.user_id, len(self.users))
+        kind, item_id, slate_id, zone = FORGET, "", None, None
+        key = playback = from_slate = NO_KEY
+        watch_s, consumed = math.nan, NOT_GIVEN
+        if type(message) is Watch:
+            kind, item_id, zone = WATCH, message.item_id, message.utc_offset_minutes
+            if message.playback_id:
+                playback = text_key(f"playback\0{message.playback_id}\0{item_id}")
+            if message.event_id:
+                key = text_key(f"id\0{message.event_id}")
+            elif not playback:
+                key = text_key(f"at\0{time_ms}\0{item_id}")
+            if message.slate_id:
+                from_slate = text_key(message.slate_id)
+            if message.watch_s is not None:
+                watch_s = message.watch_s
+            if message.consumed is not None:
+                consumed = message.consumed
+        elif type(message) is Request:
+            kind, zone = REQUEST, message.utc_offset_minutes
+            slate_id = message.request_id or _content_id(message, time_ms)
+            key = text_key(slate_id)
+        zone = NOT_GIVEN if zone is None else zone
+        self.rows.append(
+            (kind, user, time_ms, key, playback, from_slate, watch_s, consumed, zone, source, offset, stamp)
+        )
+        self.item_ids.append(item_id)
+        if offset < chunk.answered or error:
+            self.unlogged.append(event)
+        if offset >= chunk.answered and isinstance(message, Watch | Request):
+            self.questions.append(
+                Question(event, message, playback or key, slate_id, headers, chunk.source, offset, error)
+            )
+
+
+def _content_id(request: Request, time_ms: int) -> str:
+    content = (
+        request.user_id,
+        time_ms,
+        request.item_ids,
+        request.size,
+        request.exclude,
+        request.pins,
+        request.explain,
+    )
+    scores = array("d", request.scores or ()).tobytes()
+    return xxh3_64_hexdigest(orjson.dumps(content) + scores + to_json(request.context))
+
+
+def _check_time(timestamp: datetime, arrival_ms: int) -> int:
+    time_ms = to_ms(timestamp)
+    if time_ms > arrival_ms + MAX_AHEAD_MS:
+        raise DeadLetterError("limit", f"timestamp: {timestamp.isoformat()} is more than a day ahead")
+    return time_ms
+
+
+def split_records(
+    chunks: Iterable[Chunk],
+    arrival_ms: int,
+    catalog: Catalog,
+    dead_letters: list[DeadLetter],
+    check_user: Callable[[str], None] | None = None,
+) -> Iterator[EventBatch | list[Description]]:
+    """Decode records into runs of events and runs of items, in order. Bad ones join `dead_letters`."""
+    batch: EventBatch = EventBatch()
+    items: list[Description] = []
+    for chunk in chunks:
+        source, decoder = text_key(chunk.source), chunk.decoder
+        for raw, offset, stamp, headers in zip(
+            chunk.values, chunk.offsets, chunk.stamps, chunk.headers, strict=False
+        ):
+            if raw is None:
+                continue
+            message, error = None, None
+            try:
+                if (message := decoder(raw)) is None:
+                    continue
+                if isinstance(message, Item):
+                    if not chunk.takes_items:
+                        raise DeadLetterError("invalid", "type: an item belongs on the items topic")
+                    description = catalog.describe(message)
+                    if batch.rows:
+                        yield batch
+                        batch = EventBatch()
+                    items.append(description)
+                    continue
+                if not chunk.takes_events:
+                    raise DeadLetterError("invalid", f"type: a {message.type} belongs on the events topic")
+                time_ms = _check_time(message.timestamp, arrival_ms)
+                if check_user:
+                    check_user(message.user_id)
+            except DeadLetterError as refusal:
+                if offset >= chunk.answered:
+                    dead_letters.append(DeadLetter(chunk.source, offset, refusal.kind, str(refusal)))
+                known = message.model_dump() if message else refusal.fields or raw
+                if not chunk.takes_events or (message := identify_request(known, raw, arrival_ms)) is None:
+                    continue
+                time_ms, error = to_ms(message.timestamp), str(refusal)
+            if items:
+                yield items
+                items = []
+            batch.add(message, time_ms, chunk, source, offset, stamp, headers, error)
+            if len(batch.rows) == MAX_BATCH_EVENTS:
+                yield batch
+                batch = EventBatch()
+    if batch.rows or items:
+        yield items or batch
