@@ -222,6 +222,14 @@ class Catalog:
         wanted = tags["family"] == family
         return np.append(0, wanted.cumsum())[np.append(0, counts.cumsum())], tags[wanted]
 
+    def topic_shares(self, rows: Array) -> Array:
+        """For catalogue rows of any shape, that shape by the topics among them: each item's share of each."""
+        starts, tags = self.tags_of(rows.ravel(), TOPIC)
+        topics, columns = np.unique(tags["intent"], return_inverse=True)
+        shares = np.zeros((rows.size, len(topics)), np.float32)
+        shares[np.repeat(np.arange(rows.size), np.diff(starts)), columns] = tags["share"]
+        return shares.reshape(*rows.shape, len(topics))
+
     def _known(self, item_id: str) -> Description | None:
         if item_id not in self.rows:
             return None

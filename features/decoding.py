@@ -80,7 +80,7 @@ def identify_request(record: dict[str, Any] | bytes, raw: bytes, arrival_ms: int
             return None
     if not isinstance(record, dict) or record.get("type") != "request":
         return None
-    fields = {"type": "request", "user_id": record.get("user_id"), "item_ids": []}
+    fields: dict[str, Any] = {"type": "request", "user_id": record.get("user_id"), "item_ids": []}
     fields |= {"timestamp": from_ms(arrival_ms), "request_id": xxh3_64_hexdigest(raw)}
     request = None
     # Each field that is valid by itself is kept.

@@ -86,8 +86,12 @@ def open_store(data_dir: Path, store: StoreConfig, feast: FeastConfig, log: LogL
         return _open_own_repo(data_dir / "feast", store, feast, log)
 
 
+def own_naming(feast: FeastConfig) -> Naming:
+    return Naming(PROJECT, feast.entity, feast.entity_type, feast.prefix)
+
+
 def _open_own_repo(repo: Path, store: StoreConfig, feast: FeastConfig, log: LogLocation) -> UserStore:
-    naming = Naming(PROJECT, feast.entity, feast.entity_type, feast.prefix)
+    naming = own_naming(feast)
     online: dict[str, str] = {"type": "sqlite", "path": "online.db"}
     opened: UserStore | None = None
     if store.url:

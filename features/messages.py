@@ -36,7 +36,9 @@ _IN_ORDER = Field(union_mode="left_to_right")
 _Text = Annotated[str, Field(max_length=MAX_ID_LENGTH)]
 
 if TYPE_CHECKING:  # once validated, an id is always a string
-    Id = Label = Title = str
+    Id = str
+    Label = str
+    Title = str
 else:
     Id = Annotated[Annotated[_Text, Field(min_length=1)] | _Digits, _IN_ORDER]
     #: An id that may be left blank, which is the same as absent.
@@ -162,3 +164,8 @@ class Slate(BaseModel):
 
 Event = Watch | Request | Forget
 Incoming = Item | Event
+
+
+def to_line(message: Incoming) -> bytes:
+    """A message as a recording holds it, less the line's end."""
+    return message.__pydantic_serializer__.to_json(message, exclude_none=True)

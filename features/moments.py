@@ -54,6 +54,11 @@ class Moments(NamedTuple):
     label_shares: Array  # f4[events, families, LABEL_SHARES]
     explored: Array  # i1[events]: 1, 0, or -1 where the creator is unknown
 
+    def take(self, events: Array) -> "Moments":
+        histories = {"history_keys": self.history_keys, "history_rows": self.history_rows}
+        taken = {name: part.take(events, axis=0) for name, part in self._asdict().items() if name not in histories}
+        return Moments(**taken, **histories)
+
 
 class Changes(NamedTuple):
     """Parallel to the users."""
@@ -168,10 +173,6 @@ class Applier:
         self._state = make_state(config)
         self._key_table = np.zeros(table_mask(2 * config.history) + 1, np.int64)
 
-    def make_tally(self) -> Tally:
-        most_members = min(len(self._state.history) * self._catalog.most_tags, self._catalog.intent_count)
-        return make_tally(most_members, len(self._catalog.families))
-
     def apply(self, events: Array, item_keys: Array, states: Sequence[bytes]) -> tuple[Moments, Changes]:
         """`events` is EVENT[n] and `item_keys` i8[n]. A new user's state is empty."""
         count, users, families = len(events), len(states), len(self._catalog.families)
@@ -199,6 +200,6 @@ class Applier:
         by_user = np.argsort(events["user"], kind="stable")
         _apply_batch(
             events, item_keys, by_user, stored, stored_starts, self._rules, self._catalog.arrays,
-            self._state, self.make_tally(), self._key_table, moments, changes,
+            self._state, make_tally(self._catalog), self._key_table, moments, changes,
         )  # fmt: skip
         return moments, changes

@@ -150,9 +150,9 @@ class RedisStore(UserStore):
         ]
         columns.append(repeat(encode_timestamps(np.array([time.time()]))[0]))
         fields, erased = self._state_fields, self._state_fields + self._live_fields + self._logged_fields
-        if writes.seconds is not None:
+        if writes.features:
             fields, erased = self._state_fields + self._live_fields, []
-            columns += [*writes.columns, *[encode_timestamps(writes.seconds)] * len(LIVE_VIEWS)]
+            columns += [*writes.features.columns(), *[encode_timestamps(writes.features.seconds)] * len(LIVE_VIEWS)]
         rows, shared = (
             list(zip(*columns, strict=False)),
             (encode_bytes(version), fields, erased, self._key_ttl_s),

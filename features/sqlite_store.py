@@ -58,11 +58,11 @@ class SqliteStore(UserStore):
             ]
             # In key order, the writes walk each index once.
             rows = sorted((row for row, match in enumerate(matches) if match), key=keys.__getitem__)
-            columns = iter(writes.columns)
-            if writes.seconds is not None:
+            if writes.features:
+                columns, seconds = iter(writes.features.columns()), writes.features.seconds.tolist()
                 for view, features in LIVE_VIEWS.items():
                     self._upsert(
-                        view, {name: next(columns) for name in features}, keys, writes.seconds.tolist(), rows
+                        view, {name: next(columns) for name in features}, keys, seconds, rows
                     )
             else:
                 tables = {name for (name,) in db.execute("SELECT '\"' || name || '\"' FROM sqlite_master")}

@@ -20,6 +20,7 @@ from pydantic import Field, SecretStr, field_validator
 from slatewise.features.compiled import Array
 from slatewise.features.config import Config, Duration
 from slatewise.features.errors import DeadLetterError
+from slatewise.features.views import LiveFeatures
 
 EntityType = Literal["string", "int64"]
 _NAME = r"^[A-Za-z][A-Za-z0-9_]*$"
@@ -125,10 +126,8 @@ class Writes(NamedTuple):
     user_ids: Sequence[str]
     expected: Sequence[bytes]  # the versions that were loaded
     states: Sequence[bytes]  # an empty one removes the user altogether
-    #: The values of LIVE_VIEWS' features, and the time of each row in epoch seconds. Without them,
-    #: the users' features are erased, the materialized ones too.
-    columns: Sequence[Sequence[bytes]] = ()
-    seconds: Array | None = None
+    #: Without them, the users' features are erased, the materialized ones too.
+    features: LiveFeatures | None = None
 
 
 class UserStore(ABC):
@@ -158,8 +157,8 @@ class UserStore(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def expire(self, page: Mapping[str, bytes], max_age: timedelta) -> int:
-        """Remove the old users of one page of `scan`. Other views of the same entity stay."""
+    def expire(self, page: Mapping[str, bytes], max_age: timedelta) -> set[str]:
+        """Remove the old users of one page of `scan`, and return them. Other views of the same entity stay."""
         oldest = time.time() - max_age.total_seconds()
         old = {user_id: version for user_id, version in page.items() if written_at(version) < oldest}
-        return len(old) - len(self.write(Writes(list(old), list(old.values()), [b""] * len(old)), b""))
+        return old.keys() - set(self.write(Writes(list(old), list(old.values()), [b""] * len(old)), b""))

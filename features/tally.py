@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slatewise.features.catalog import UNKNOWN, CatalogArrays, intent_of
+from slatewise.features.catalog import UNKNOWN, Catalog, CatalogArrays, intent_of
 from slatewise.features.compiled import Array, kernel, step
 from slatewise.features.intents import CREATOR, DECAYS, HORIZONS
 from slatewise.features.state import MAX_HISTORY
@@ -23,14 +23,10 @@ class Tally(NamedTuple):
     repeats: Array  # f8[horizons]: the weight of watches whose creator came earlier too
 
 
-@kernel
-def make_tally(capacity: int, families: int) -> Tally:
-    return Tally(
-        np.empty(capacity, MEMBER),
-        np.empty((capacity, HORIZONS)),
-        np.empty((families, HORIZONS)),
-        np.empty(HORIZONS),
-    )
+def make_tally(catalog: Catalog) -> Tally:
+    capacity, families = min(MAX_HISTORY * catalog.most_tags, catalog.intent_count), len(catalog.families)
+    totals, repeats = np.empty((families, HORIZONS)), np.empty(HORIZONS)
+    return Tally(np.empty(capacity, MEMBER), np.empty((capacity, HORIZONS)), totals, repeats)
 
 
 @step

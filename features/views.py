@@ -3,8 +3,9 @@
 Protobuf readers accept a varint padded to a fixed width, so every number's bytes can come from numpy.
 """
 
+import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -123,18 +124,42 @@ def _encode_names(intents: Array, intent_names: Sequence[str]) -> list[bytes]:
     return [_delimited(_STRING_LIST, b"".join(row)) for row in rows]
 
 
-def encode_live(rows: Array, model_versions: Sequence[str], intent_names: Sequence[str]) -> list[list[bytes]]:
-    """One column of stored values for each feature of LIVE_VIEWS, in order. `rows` is LIVE_ROW[users]."""
-    columns = []
-    for features in LIVE_VIEWS.values():
-        for name, kind in features.items():
-            if kind == "string":
-                encoded = {version: _delimited(_STRING, version.encode()) for version in set(model_versions)}
-                columns.append([encoded[version] for version in model_versions])
-            elif kind == "strings":
-                columns.append(_encode_names(rows[name], intent_names))
-            elif kind == "floats":
-                columns.append(_encode_probabilities(rows[name]))
-            else:
-                columns.append(_encode_numbers(rows[name], kind))
-    return columns
+class LiveFeatures(NamedTuple):
+    """Several users' features of LIVE_VIEWS."""
+
+    rows: Array  # LIVE_ROW[users]
+    model_versions: Sequence[str]
+    intent_names: Sequence[str]
+
+    @property
+    def seconds(self) -> Array:
+        """Each row's time for Feast, in epoch seconds."""
+        seconds: Array = (self.rows["last_event_ms"] // 1000).astype(np.int64)
+        return seconds
+
+    def columns(self) -> list[list[bytes]]:
+        """The stored values of each feature, in order."""
+        return [self._encode(name, kind) for features in LIVE_VIEWS.values() for name, kind in features.items()]
+
+    def of_user(self, user: int) -> dict[str, dict[str, Any]]:
+        """View to feature to value, as Feast would give them."""
+        return {
+            view: {name: self._value(user, name, kind) for name, kind in features.items()}
+            for view, features in LIVE_VIEWS.items()
+        }
+
+    def _encode(self, name: str, kind: Kind) -> list[bytes]:
+        if kind == "string":
+            encoded = {version: _delimited(_STRING, version.encode()) for version in set(self.model_versions)}
+            return [encoded[version] for version in self.model_versions]
+        if kind == "strings":
+            return _encode_names(self.rows[name], self.intent_names)
+        return _encode_probabilities(self.rows[name]) if kind == "floats" else _encode_numbers(self.rows[name], kind)
+
+    def _value(self, user: int, name: str, kind: Kind) -> object:
+        if kind == "string":
+            return self.model_versions[user]
+        value = self.rows[name][user].tolist()
+        if kind in ("strings", "floats"):
+            return [self.intent_names[entry] if kind == "strings" else entry for entry in value if entry >= 0]
+        return None if math.isnan(value) else int(value) if kind == "int" else value

@@ -5,14 +5,15 @@ import math
 
 import numpy as np
 
-from slatewise.features.feast_repo import LogLocation, open_store
+from slatewise.features.feast_repo import LogLocation, open_store, own_naming
 from slatewise.features.feature_log import FeatureLog
 from slatewise.features.folder import Folder
+from slatewise.features.memory_store import MemoryStore
 from slatewise.features.store import UserStore
 from slatewise.models.files import ModelFiles
 from slatewise.models.loading import ModelLoader
 from slatewise.models.slate_config import Experiment
-from slatewise.workers.batches import EventBatch
+from slatewise.workers.batches import Batch
 from slatewise.workers.engine import Engine
 from slatewise.workers.settings import Settings
 
@@ -34,6 +35,10 @@ def make_store(settings: Settings) -> UserStore:
     return open_store(settings.data_dir, settings.store, settings.feast, log)
 
 
+def make_memory_store(settings: Settings) -> MemoryStore:
+    return MemoryStore(own_naming(settings.feast))
+
+
 def make_feature_log(settings: Settings, store: UserStore) -> FeatureLog:
     return FeatureLog(_log_folder(settings), settings.feature_log, store.naming)
 
@@ -53,8 +58,9 @@ def make_model_loader(settings: Settings) -> ModelLoader:
 
 
 def warm_up(engine: Engine) -> None:
-    """Load the compiled code before the first event, and spare the collector all that start-up left."""
-    batch = EventBatch()
-    batch.add_refresh("")
-    engine.run([""], [b""], batch.events(), np.zeros(1, np.int64))
+    """Load the compiled code before the first event. The collector is spared all that start-up left.
+
+    Only for a process of our own: frozen objects are never collected.
+    """
+    engine.run(Batch.refresh([""]), [b""])
     gc.freeze()

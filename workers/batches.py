@@ -19,7 +19,7 @@ from slatewise.features.compiled import Array
 from slatewise.features.decoding import Decoder, decode, identify_request
 from slatewise.features.errors import DeadLetterError
 from slatewise.features.events import EVENT, FORGET, NOT_GIVEN, REFRESH, REQUEST, WATCH
-from slatewise.features.keys import NO_KEY, text_key
+from slatewise.features.keys import NO_KEY, id_keys, text_key
 from slatewise.features.messages import MAX_AHEAD_MS, Event, Item, Request, Watch, to_ms
 
 Headers = Sequence[tuple[str, bytes | None]]
@@ -66,22 +66,45 @@ class Question(NamedTuple):
     error: str | None = None
 
 
+@dataclass(frozen=True)
+class Batch:
+    user_ids: list[str]  # in the order of their numbers
+    events: Array  # EVENT[n]
+    user_keys: Array  # i8[n]
+    item_keys: Array  # i8[n]
+    logged: Array  # bool[n]: false for events that were answered before, and for invalid requests
+    questions: Sequence[Question] = ()
+
+    @classmethod
+    def refresh(cls, user_ids: Sequence[str]) -> "Batch":
+        """Events that change nothing, and have these users' features computed again."""
+        events = np.zeros(len(user_ids), EVENT)
+        events["kind"], events["user"] = REFRESH, np.arange(len(events))
+        return cls(list(user_ids), events, id_keys(user_ids), np.zeros(len(events), np.int64), np.zeros(len(events), bool))
+
+    def changes_of(self, user_ids: set[str]) -> "Batch":
+        """The events that may change these users, with nothing to send for them."""
+        is_wanted = np.array([user_id in user_ids for user_id in self.user_ids])
+        rows = np.flatnonzero(is_wanted[self.events["user"]] & (self.events["kind"] != REQUEST))
+        events = self.events.take(rows)
+        users, events["user"] = np.unique(events["user"], return_inverse=True)
+        ids = [self.user_ids[user] for user in users.tolist()]
+        return Batch(ids, events, self.user_keys[rows], self.item_keys[rows], np.zeros(len(rows), bool))
+
+
 @dataclass
-class EventBatch:
+class BatchBuilder:
     users: dict[str, int] = field(default_factory=dict)  # id to number, in order of appearance
     rows: list[tuple[float, ...]] = field(default_factory=list)  # in EVENT's layout
     item_ids: list[str] = field(default_factory=list)  # "" for all but watches
     questions: list[Question] = field(default_factory=list)
-    #: The events that must stay out of the feature log: those answered before, and invalid requests.
     unlogged: list[int] = field(default_factory=list)
 
-    def events(self) -> Array:
-        return np.array(self.rows, EVENT)
-
-    def add_refresh(self, user_id: str) -> None:
-        user = self.users.setdefault(user_id, len(self.users))
-        self.rows.append((REFRESH, user, *[0] * (len(EVENT) - 2)))
-        self.item_ids.append("")
+    def build(self) -> Batch:
+        user_ids, events, logged = list(self.users), np.array(self.rows, EVENT), np.ones(len(self.rows), bool)
+        logged[self.unlogged] = False
+        user_keys = id_keys(user_ids)[events["user"]]
+        return Batch(user_ids, events, user_keys, id_keys(self.item_ids), logged, self.questions)
 
     def add(
         self, message: Event, time_ms: int, chunk: Chunk, source: int, offset: int, stamp: int, headers: Headers,
@@ -149,9 +172,9 @@ def split_records(
     catalog: Catalog,
     dead_letters: list[DeadLetter],
     check_user: Callable[[str], None] | None = None,
-) -> Iterator[EventBatch | list[Description]]:
+) -> Iterator[Batch | list[Description]]:
     """Decode records into runs of events and runs of items, in order. Bad ones join `dead_letters`."""
-    batch: EventBatch = EventBatch()
+    batch = BatchBuilder()
     items: list[Description] = []
     for chunk in chunks:
         source, decoder = text_key(chunk.source), chunk.decoder
@@ -169,8 +192,8 @@ def split_records(
                         raise DeadLetterError("invalid", "type: an item belongs on the items topic")
                     description = catalog.describe(message)
                     if batch.rows:
-                        yield batch
-                        batch = EventBatch()
+                        yield batch.build()
+                        batch = BatchBuilder()
                     items.append(description)
                     continue
                 if not chunk.takes_events:
@@ -190,7 +213,7 @@ def split_records(
                 items = []
             batch.add(message, time_ms, chunk, source, offset, stamp, headers, error)
             if len(batch.rows) == MAX_BATCH_EVENTS:
-                yield batch
-                batch = EventBatch()
+                yield batch.build()
+                batch = BatchBuilder()
     if batch.rows or items:
-        yield items or batch
+        yield items or batch.build()

@@ -7,7 +7,7 @@ once. The worker, the replay and the crash simulation all run through it. docs/o
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -21,21 +21,13 @@ from slatewise.features.keys import id_keys
 from slatewise.features.log_rows import LogPiece, to_table
 from slatewise.features.state import check_format
 from slatewise.features.store import Stored, UserStore, Writes, new_version
-from slatewise.features.views import LIVE_ROW, encode_live
-from slatewise.workers.batches import MAX_BATCH_EVENTS, Chunk, DeadLetter, EventBatch, split_records
+from slatewise.features.views import LIVE_ROW, LiveFeatures
+from slatewise.workers.batches import MAX_BATCH_EVENTS, Chunk, DeadLetter, Batch, split_records
 from slatewise.workers.engine import ChangedUser, Engine, Result
 
 _MAX_PENDING_EVENTS = 500_000
 _MAX_WRITE_ROUNDS = 50
 _USERS_PER_WRITE = 4096
-
-
-class _Applied(NamedTuple):
-    """A batch since the last checkpoint, kept in case one of its users must be done again."""
-
-    user_ids: list[str]
-    events: Array
-    item_keys: Array
 
 
 @dataclass(frozen=True)
@@ -57,7 +49,7 @@ class Pipeline:
         self._cache_users = cache_users
         self._loaded: OrderedDict[str, Stored] = OrderedDict()  # as in the store, least recently used first
         self._changed: dict[str, ChangedUser] = {}
-        self._applied: list[_Applied] = []
+        self._applied: list[Batch] = []  # since the last checkpoint, in case a user must be done again
         self._pending_events = 0
         self._log: list[LogPiece] = []
 
@@ -75,7 +67,7 @@ class Pipeline:
         dead_letters: list[DeadLetter] = []
         check_user = self.store.naming.check_user_id if self.store.naming.entity_type != "string" else None
         for run in split_records(chunks, arrival_ms, self.engine.catalog, dead_letters, check_user):
-            if isinstance(run, EventBatch):
+            if isinstance(run, Batch):
                 result = self._run(run)
                 yield Output(result.dead_letters, result)
             else:
@@ -89,10 +81,12 @@ class Pipeline:
     def refresh(self, user_ids: Sequence[str]) -> None:
         """Have these users' stored priors computed again, by the models that are served now."""
         for start in range(0, len(user_ids), MAX_BATCH_EVENTS):
-            batch = EventBatch()
-            for user_id in user_ids[start : start + MAX_BATCH_EVENTS]:
-                batch.add_refresh(user_id)
-            self._run(batch)
+            self._run(Batch.refresh(user_ids[start : start + MAX_BATCH_EVENTS]))
+
+    def drop(self, user_ids: Iterable[str]) -> None:
+        """Take users out of the cache. Call it right after a checkpoint, when none is changed."""
+        for user_id in user_ids:
+            self._loaded.pop(user_id, None)
 
     def recent_users(self, count: int) -> list[str]:
         return list(islice(reversed(self._loaded), count))
@@ -127,17 +121,14 @@ class Pipeline:
         for _ in range(len(self._loaded) - self._cache_users):
             self._loaded.popitem(last=False)
 
-    def _run(self, batch: EventBatch) -> Result:
-        user_ids, events, item_keys = list(batch.users), batch.events(), id_keys(batch.item_ids)
-        logged = np.ones(len(events), np.bool_)
-        logged[batch.unlogged] = False
-        result = self.engine.run(user_ids, self._load(user_ids), events, item_keys, batch.questions, logged)
+    def _run(self, batch: Batch) -> Result:
+        result = self.engine.run(batch, self._load(batch.user_ids))
         if result.changed:
             self._changed |= result.changed
-            self._applied.append(_Applied(user_ids, events, item_keys))
+            self._applied.append(replace(batch, questions=()))
         if result.log:
             self._log.append(result.log)
-        self._pending_events += len(events)
+        self._pending_events += len(batch.events)
         return result
 
     def _load(self, user_ids: list[str]) -> list[bytes]:
@@ -153,7 +144,10 @@ class Pipeline:
                     loaded[user_id] = stored
         for user_id in user_ids:
             loaded.move_to_end(user_id)
-        return [(changed.get(user_id) or loaded[user_id]).state for user_id in user_ids]
+        return self._states(user_ids)
+
+    def _states(self, user_ids: list[str]) -> list[bytes]:
+        return [(self._changed.get(user_id) or self._loaded[user_id]).state for user_id in user_ids]
 
     def _write_users(self) -> set[str]:
         """Write every changed user, and return those whom someone else changed first."""
@@ -167,13 +161,11 @@ class Pipeline:
             groups.append([user_id for user_id, user in changed.items() if not user.features])
         for user_ids in groups:
             states, features, model_versions = zip(*map(changed.__getitem__, user_ids), strict=True)
-            writes = Writes(user_ids, [self._loaded[user_id].version for user_id in user_ids], states)
+            live = None
             if features[0]:
                 rows = np.frombuffer(b"".join(features), LIVE_ROW)
-                columns = encode_live(rows, model_versions, self.engine.catalog.intent_names)
-                writes = writes._replace(
-                    columns=columns, seconds=(rows["last_event_ms"] // 1000).astype(np.int64)
-                )
+                live = LiveFeatures(rows, model_versions, self.engine.catalog.intent_names)
+            writes = Writes(user_ids, [self._loaded[user_id].version for user_id in user_ids], states, live)
             conflicts.update(self.store.write(writes, version))
             self._loaded.update(zip(user_ids, [Stored(version, state) for state in states], strict=True))
         for user_id in conflicts:
@@ -183,12 +175,6 @@ class Pipeline:
     def _apply_again(self, conflicts: set[str]) -> None:
         """Reload these users, and apply their events since the last checkpoint to what the store has now."""
         self._load(list(conflicts))
-        for user_ids, events, item_keys in self._applied:
-            is_conflict = np.array([user_id in conflicts for user_id in user_ids])
-            rows = np.flatnonzero(is_conflict[events["user"]] & (events["kind"] != REQUEST))
-            if len(rows):
-                again = events.take(rows)
-                users, again["user"] = np.unique(again["user"], return_inverse=True)
-                ids = [user_ids[user] for user in users.tolist()]
-                states = [(self._changed.get(user_id) or self._loaded[user_id]).state for user_id in ids]
-                self._changed |= self.engine.run(ids, states, again, item_keys[rows]).changed
+        for batch in self._applied:
+            if (again := batch.changes_of(conflicts)).user_ids:
+                self._changed |= self.engine.run(again, self._states(again.user_ids)).changed

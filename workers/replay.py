@@ -16,9 +16,11 @@ from slatewise.features.decoding import Decoder, decode
 from slatewise.features.errors import DeadLetterError
 from slatewise.features.events import CONSUMED, OUTCOMES
 from slatewise.features.keys import text_key
-from slatewise.features.messages import Incoming, Item, to_ms
+from slatewise.features.messages import Incoming, Item, to_line, to_ms
 from slatewise.features.sources import first_of, make_decoder
-from slatewise.workers.assembly import make_engine, make_feature_log, make_model_loader, make_store, warm_up
+from slatewise.features.store import UserStore
+from slatewise.models.files import Kind
+from slatewise.workers.assembly import make_engine, make_feature_log, make_model_loader, make_store
 from slatewise.workers.batches import Chunk, DeadLetter, split_records
 from slatewise.workers.checkpoint import Pipeline
 from slatewise.workers.engine import Engine, Result
@@ -29,7 +31,7 @@ from slatewise.workers.training import Trained, Training
 Lines = Iterable[tuple[list[int], list[bytes]]]
 
 DEAD_LETTERS_FILE = "dead-letters.jsonl"
-_CATALOG_FOLDER = "catalog"
+CATALOG_FOLDER = "catalog"
 #: Training is considered at multiples of this many lines, however the lines are batched.
 _STEP_LINES = 1024
 _LOG_ROWS_HELD = 100_000
@@ -42,6 +44,7 @@ class Summary:
     slates: int = 0
     dead_letters: Counter[str] = field(default_factory=Counter)  # by reason
     trainings: list[Trained] = field(default_factory=list)
+    valid: int = 0
     left_out: int = 0  # by a source's filter, or for being too late
 
     @property
@@ -69,7 +72,7 @@ def recording_decoder(settings: Settings) -> Decoder:
 
 def load_saved_catalog(data_dir: Path, engine: Engine) -> None:
     """Add the items of earlier replays into this folder."""
-    for path in sorted((data_dir / _CATALOG_FOLDER).glob("*.jsonl")):
+    for path in sorted((data_dir / CATALOG_FOLDER).glob("*.jsonl")):
         chunks = (Chunk(path.name, lines, numbers, takes_events=False) for numbers, lines in read_lines(path))
         for items in split_records(chunks, 0, engine.catalog, []):
             assert isinstance(items, list)
@@ -84,14 +87,14 @@ class Replay(ExitStack):
         settings: Settings,
         on_result: Callable[[Result], None] | None = None,
         *,
-        until_ms: int | None = None,
+        until_ms: int | None = None, store: UserStore | None = None,
     ) -> None:
         """With `until_ms` it is a backfill: later events are left out, and the live stream may repeat these."""
         super().__init__()
         self.summary = Summary()
         self.engine = make_engine(settings, backfill=until_ms is not None)
         self.loader = make_model_loader(settings)
-        self.store = make_store(settings)
+        self.store = store or make_store(settings)
         self.callback(self.store.close)
         self.pipeline = Pipeline(self.engine, self.store, settings.store.cache_users)
         self.log = make_feature_log(settings, self.store)
@@ -105,8 +108,7 @@ class Replay(ExitStack):
         self._dead_letters: IO[bytes] | None = None
         self._priors_changed = False
         load_saved_catalog(settings.data_dir, self.engine)
-        self.engine.reranker.serve(self.loader.intent, self.loader.candidates)
-        warm_up(self.engine)
+        self.engine.serving.swap(self.loader.intent, self.loader.candidates)
 
     def play_file(self, path: Path, progress: Progress | None = None) -> None:
         # A pipe can be read only once, and has no name that would tell a second replay of it.
@@ -140,9 +142,10 @@ class Replay(ExitStack):
 
     def _decode_and_keep_items(self, raw: bytes) -> Incoming | None:
         message = self._decode(raw)
+        self.summary.valid += 1
         if type(message) is Item:
             self._items.append(
-                raw if self._decode is decode else message.model_dump_json(exclude_none=True).encode()
+                raw if self._decode is decode else to_line(message)
             )
         elif message is None or (self._until_ms is not None and to_ms(message.timestamp) > self._until_ms):  # type: ignore[union-attr]
             self.summary.left_out += 1
@@ -159,13 +162,17 @@ class Replay(ExitStack):
         if self._on_result:
             self._on_result(result)
 
+    def train(self, kind: Kind) -> None:
+        """Train on all that has been played, and serve the result if it is promoted."""
+        self._flush_log()
+        with self.loader.files.folder.lease():
+            self.summary.trainings.append(self._training.train(kind, self._now_ms, self._watches))
+        self.loader.update(kind)
+        self._priors_changed |= self.engine.serving.swap(self.loader.intent, self.loader.candidates)
+
     def _train_if_due(self, at_once: bool = False) -> None:
         for kind in self._training.due(self._now_ms, self._watches, at_once=at_once):
-            self._flush_log()
-            with self.loader.files.folder.lease():
-                self.summary.trainings.append(self._training.train(kind, self._now_ms, self._watches))
-            self.loader.update(kind)
-            self._priors_changed |= self.engine.reranker.serve(self.loader.intent, self.loader.candidates)
+            self.train(kind)
 
     def _flush_log(self) -> None:
         self._unflushed = 0
@@ -182,8 +189,9 @@ class Replay(ExitStack):
 
     def _save_items(self, source: str) -> None:
         """Later replays into this folder, and `inspect`, need the catalogue too."""
-        folder, name = self._settings.data_dir / _CATALOG_FOLDER, f"{text_key(source):016x}.jsonl"
+        folder, name = self._settings.data_dir / CATALOG_FOLDER, f"{text_key(source):016x}.jsonl"
         self.summary.items += len(self._items)
+        folder.mkdir(parents=True, exist_ok=True)
         if self._items:
             earlier = sorted(folder.glob("*.jsonl"))
             number = int(earlier[-1].name.partition("-")[0]) + 1 if earlier else 1
