@@ -41,7 +41,7 @@ class Workspace(NamedTuple):
     pool_intents: Array  # i4[intents]: the catalogue's number for each of the pool's intents
     scratch: Scratch
     slate: Array  # i4[size]: candidate numbers
-    candidates: Array  # i8[1]: how many there were
+    counts: Array  # i8[2]: of the candidates, and of those chosen
 
 
 class Composed(NamedTuple):
@@ -171,10 +171,10 @@ def compose(
         job = jobs[next_job]
         policy, option = policies[job["variant"], job["is_scored"]], options[job["variant"]]
         taste = Taste(heads.explore[e], work.scales, work.tally, members, out.tops[e])
-        count = work.candidates[0] = _gather(
+        count = work.counts[0] = _gather(
             job, option, supply, moments.history_keys, span, catalog, taste, work.gathered
         )
-        size = out.lengths[next_job] = min(job["size"], count)
+        size = work.counts[1] = out.lengths[next_job] = min(job["size"], count)
         next_job += 1
         intents = _align(count, policy, catalog, taste, work)
         place_pins(work.gathered.wishes, count, work.slate, size)

@@ -25,6 +25,12 @@ KINDS: tuple[Kind, ...] = ("intent", "candidates")
 NO_MODEL: dict[Kind, str] = {"intent": "counts", "candidates": "catalog"}
 
 
+def kind_of(version: str) -> Kind:
+    return (
+        "candidates" if version.startswith("candidates-") or version == NO_MODEL["candidates"] else "intent"
+    )
+
+
 class RefusedModelError(SlatewiseError):
     """This version must not be served. The one before it goes on."""
 

@@ -30,12 +30,21 @@ class PostingArrays(NamedTuple):
 
 
 class Postings:
-    def __init__(self, catalog: Catalog, only_unmodelled: bool = False) -> None:
+    def __init__(self, catalog: Catalog) -> None:
+        """Starts empty: `update` fills it."""
         self.arrays = PostingArrays(np.empty(0, _ENTRY), np.empty(0, _ENTRY))
         self._catalog = catalog
-        self._only_unmodelled = only_unmodelled
+        self._only_unmodelled = False
         self._changes = 0
-        self.update(np.arange(len(catalog)))
+
+    def unmodelled(self) -> "Postings":
+        """The same lists, of only those items that the candidate model lacks, now and after updates."""
+        other, is_unmodelled = Postings(self._catalog), self._catalog.arrays.items["model_item"] == UNKNOWN
+        other.arrays = PostingArrays(
+            *(entries.compress(is_unmodelled[entries["row"]]) for entries in self.arrays)
+        )
+        other._only_unmodelled, other._changes = True, self._changes
+        return other
 
     def update(self, rows: Array) -> None:
         """Take in the catalogue's rows i[n] that were just added, replaced or deleted."""

@@ -5,22 +5,14 @@ from typing import Annotated
 
 import typer
 
+from slatewise.commands.options import pairs
+
 _READING = "When it cannot tell"
-
-
-def _pairs(flag: str, entries: list[str] | None) -> list[tuple[str, str]]:
-    pairs = []
-    for entry in entries or ():
-        name, equals, value = entry.partition("=")
-        if not equals:
-            raise typer.BadParameter(f"{entry!r} must be NAME=VALUE", param_hint=flag)
-        pairs.append((name.strip(), value))
-    return pairs
 
 
 def _by_field(flag: str, entries: list[str] | None) -> dict[str, str]:
     by_field: dict[str, str] = {}
-    for name, value in _pairs(flag, entries):
+    for name, value in pairs(flag, entries):
         if by_field.setdefault(name, value) != value:
             advice = f"for one table only, write watches.{name} or items.{name}"
             raise typer.BadParameter(f"{name!r} is given twice; {advice}", param_hint=flag)
@@ -67,7 +59,7 @@ def import_command(
     from slatewise.terminal import progress_bar, say, warn
 
     allowed: dict[str, list[str]] = {}
-    for column, value in _pairs("--only", only):
+    for column, value in pairs("--only", only):
         allowed.setdefault(column, []).append(value)
     report = import_tables(
         watches,

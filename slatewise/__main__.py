@@ -1,0 +1,3 @@
+from slatewise.cli import main
+
+main()
