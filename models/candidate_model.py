@@ -42,7 +42,7 @@ class CandidateModelConfig(Config):
     index_from_items: int = Field(30_000, ge=1_000)
     """With this many items, EDUA alone searches a nearest-neighbour index instead of scoring all."""
     index_probes: int = Field(8, ge=1, le=4_096)
-    """How many of the index's clusters a search scans. More finds more of the exact best, and takes longer."""
+    """How many of the index's clusters a search scans. More is slower, and misses fewer of the best."""
 
 
 class CandidateModel:
@@ -75,7 +75,7 @@ class CandidateModel:
 
     @property
     def n_users(self) -> int:
-        return int(self._edua.user_vectors.shape[1])
+        return int(self._edua.user_offsets.shape[1])
 
     @property
     def n_items(self) -> int:

@@ -27,7 +27,8 @@ FEATURES = HISTORY_LENGTH + 1
 _LINKED_SHARE = 0.7
 """How much of a shortlist links may fill. Recently popular items fill the rest."""
 _TAKEN = np.float32(-1e30)
-FOCUS = 16
+_FOCUS = 16
+"""EDUA sees this many of the newest watches, about as many as in a training step."""
 
 
 class Shortlists(NamedTuple):
@@ -42,7 +43,7 @@ class Shortlists(NamedTuple):
 
 
 class _Scratch(NamedTuple):
-    """The items that one history reaches, each in a slot. Slot 0 stands for none, and all is 0 between rows."""
+    """The items that one history reaches, each in a slot. Slot 0 is none. Totals are 0 between rows."""
 
     slots: Array  # int32[items]
     items: Array  # int32[slots]
@@ -65,8 +66,8 @@ class Shortlister(threading.local):
             np.zeros(n_items + 1, np.float32),
             np.zeros((signals.topics.max(initial=0) + 1, _AGES), np.float32),
         )
-        ordered = signals.age_weights[-1, 0] < 1
-        self.focus = FOCUS if ordered else len(signals.age_weights)
+        ordered = np.any(signals.age_weights < 1)
+        self.focus = _FOCUS if ordered else len(signals.age_weights)
 
     def shortlist(self, starts: Array, items: Array, users: Array, width: int, exclude: bool) -> Shortlists:
         """starts: int64[n + 1], into the histories `items` (int32[...]). users: int32[n]."""
@@ -129,6 +130,7 @@ def _follow_links(signals: Signals, history: Array, exclude: bool, scratch: _Scr
     slots, reached, totals = scratch.slots, scratch.items, scratch.totals
     used = 1
     for age in range(min(len(history), len(signals.age_depths))):
+        # A tuple stays in registers, where an array would be read again after every store.
         weights = (signals.age_weights[age, 0], signals.age_weights[age, 1], signals.age_weights[age, 2])
         for kind in range(LINK_KINDS):
             row = kind * len(slots) + history[len(history) - 1 - age]
@@ -207,7 +209,8 @@ def _describe(
         total = np.float32(1)
         for age in range(length):
             total += signals.age_weights[age, k]
-        for group in (LINKS, LINKS + _AGES, TOPICS):
+        for kind in range(LINK_KINDS + 1):
+            group = LINKS + kind * _AGES if kind < LINK_KINDS else TOPICS
             for j in range(size):
                 features[group + k, j] = np.sqrt(features[group + k, j] / total)
 

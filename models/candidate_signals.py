@@ -17,13 +17,17 @@ AGE_HALF_LIVES = (60.0, 8.0, 1.5)
 """In watches. Each link counts once for each, so that the ranker can weigh taste against the moment."""
 POPULARITY_HALF_LIVES = (0.03, 0.15, np.inf)
 """As shares of all interactions, which suits a fortnight of data as well as twenty years."""
+
 _WINDOW = 30
-_BACKWARD = 0.6
-_FULL_DEPTH_AGES = 6
-_DAMP = 0.5
-_SHRINK = 3.0
-_TIME = 0.5
-_GAP = 0.5
+"""Two items are close together if a user consumed them within this many watches."""
+_BACKWARD = 0.35
+"""What came before an item counts this much, against 1 for what came after."""
+_LINK_HALF_LIFE = 0.3
+"""As a share of all interactions."""
+_SHRINKAGE = 3.0
+"""Added to each item's count, so that one chance meeting of two rare items makes no strong link."""
+_FULL_DEPTH_AGES = 10
+"""The newest watches have all their links followed, and older ones ever fewer. This bounds a row's cost."""
 
 
 class Signals(NamedTuple):
@@ -89,12 +93,11 @@ def _ease_links(interactions: Interactions, links: int, limit: int, l2: float) -
     # An item with one user teaches EASE next to nothing, and the fit is cubic in the items.
     modelled = most_popular(user_counts * (user_counts > 1), limit)
     weights = ease_weights(consumed[:, modelled], l2)
-    items, strengths = (
-        np.zeros((len(modelled), links), np.int32),
-        np.zeros((len(modelled), links), np.float32),
-    )
+    items = np.zeros((len(modelled), links), np.int32)
+    strengths = np.zeros(items.shape, np.float32)
     for row in range(len(modelled)):
-        write_best(modelled.copy(), weights[row], len(modelled), items[row], strengths[row])
+        positive = np.flatnonzero(weights[row] > 0)
+        write_best(modelled[positive], weights[row, positive], len(positive), items[row], strengths[row])
     return _pack(modelled, items, strengths, interactions.n_items)
 
 
@@ -103,11 +106,12 @@ def _nearby_links(interactions: Interactions, links: int) -> tuple[Array, Array,
     offsets = np.arange(-_WINDOW, _WINDOW + 1)
     closeness = np.ones(len(offsets))
     if interactions.times_ms is not None:
-        closeness = np.where(offsets < 0, _BACKWARD, 1) / np.maximum(abs(offsets), 1) ** _GAP
-    edge_weights = np.exp2(-_edge_ages(interactions) / _TIME)
-    damping = (np.bincount(items, edge_weights, n_items) + _SHRINK) ** -_DAMP
+        closeness = np.where(offsets < 0, _BACKWARD, 1) / np.sqrt(np.maximum(abs(offsets), 1))
+    edge_weights = np.exp2(-_edge_ages(interactions) / _LINK_HALF_LIFE)
+    damping = (np.bincount(items, edge_weights, n_items) + _SHRINKAGE) ** -0.5
     sources, counts = np.unique(items, return_counts=True)
-    linked, strengths = np.zeros((len(sources), links), np.int32), np.zeros((len(sources), links), np.float32)
+    linked = np.zeros((len(sources), links), np.int32)
+    strengths = np.zeros(linked.shape, np.float32)
     _link_nearby(
         items,
         interactions.edge_users(),
@@ -132,7 +136,11 @@ def _link_nearby(
     linked: Array,
     strengths: Array,
 ) -> None:
-    """For each consumed item, the items most often within a window of it, by a damped cosine."""
+    """For each consumed item, the items most often within a window of it, by a damped cosine.
+
+    items, users: int32[edges]. item_starts: int64[sources + 1], into `edges_by_item` (int64[edges]).
+    weights: by offset ([2 * window + 1]), by edge and by item. linked, strengths: [sources, links].
+    """
     closeness, edge_weights, damping = weights
     totals, met, met_strengths = scratch
     window = len(closeness) // 2

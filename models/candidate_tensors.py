@@ -16,7 +16,7 @@ _Part = TypeVar("_Part", Edua, Signals, Ranker)
 _Layout = dict[str, tuple[type, tuple[int | str, ...]]]
 
 _EXACT: _Layout = {
-    "edua.user_vectors": (np.float32, ("branches", "users", "dimensions")),
+    "edua.user_offsets": (np.float32, ("branches", "users", "dimensions")),
     "edua.item_vectors": (np.float32, ("branches", "items", "dimensions")),
     "edua.attention": (np.float32, ("dimensions", "dimensions")),
     "edua.aspect_means": (np.float32, ("aspects", "dimensions")),

@@ -12,15 +12,14 @@ from slatewise.models.candidate_shortlist import Shortlister, Shortlists
 from slatewise.models.candidate_signals import HISTORY
 from slatewise.models.interactions import Interactions, indicator, spans
 
-HELD_OUT_SHARE = 0.1
+_HELD_OUT_SHARE = 0.1
 _NEXT_WATCHES = 5
 _MAX_EXAMPLES = 6_000
 _HIDDEN_UNITS = 8
 _BATCH_SIZE = 64
-_EPOCHS = 6
+_EPOCHS = 5
 _LEARNING_RATE = 0.02
 _PULL_TO_PRIOR = 3.0
-_USER_POWER = 0.5
 
 
 def hold_out(interactions: Interactions, rng: np.random.Generator) -> tuple[Interactions, Array]:
@@ -32,7 +31,7 @@ def hold_out(interactions: Interactions, rng: np.random.Generator) -> tuple[Inte
         order = np.lexsort((times, interactions.edge_users()))
         interactions, times = replace(interactions, items=interactions.items[order]), times[order]
     held_out = np.zeros(edges, bool)
-    held_out[np.argsort(times, kind="stable")[edges - int(HELD_OUT_SHARE * edges) :]] = True
+    held_out[np.argsort(times, kind="stable")[edges - int(_HELD_OUT_SHARE * edges) :]] = True
     return interactions, held_out
 
 
@@ -48,7 +47,7 @@ def make_examples(
     edges = np.flatnonzero(held_out & (np.arange(len(held_out)) > user_starts[edge_users]))
     if len(edges) > _MAX_EXAMPLES:
         # A few heavy users would otherwise supply most examples.
-        chances = np.bincount(edge_users[edges])[edge_users[edges]] ** -_USER_POWER
+        chances = np.bincount(edge_users[edges])[edge_users[edges]] ** -0.5
         edges = rng.choice(edges, _MAX_EXAMPLES, replace=False, p=chances / chances.sum())
     users, items = edge_users[edges], interactions.items.astype(np.int32)
     histories = spans(items, np.maximum(user_starts[users], edges - HISTORY), edges)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from slatewise.features.compiled import Array, step
 from slatewise.features.config import Config
-from slatewise.models.edua_attention import attend, dot
+from slatewise.models.edua_attention import attend
 
 
 class EduaConfig(Config):
@@ -22,19 +22,21 @@ class EduaConfig(Config):
     """How many principal components of the topic counts the diversity relation uses."""
     margin: float = Field(4.0, ge=0, le=100)
     """How much nearer than a negative a consumed item should be."""
-    softness: float = Field(0.8, ge=0, le=100)
+    softness: float = Field(0.4, ge=0, le=100)
     """The temperature of a soft maximum over the negatives' hinges, which are taken on the sum of both
     directions' distances. 0 is the paper's loss: the sum of each direction's hinges."""
     negatives: int = Field(256, ge=1, le=16_384)
     """How many negatives a batch shares."""
     neighbours: int = Field(8, ge=1, le=1_024)
     """How many of a user's items, or of an item's users, attention sees in a training step."""
-    epochs: int = Field(8, ge=1, le=10_000)
+    fold_in_share: float = Field(0.5, ge=0, le=1)
+    """How often training treats a user as unseen, so that folding in from a history alone works well."""
+    epochs: int = Field(6, ge=1, le=10_000)
     """Passes over the interactions."""
     max_steps: int = Field(2_000, ge=1, le=10_000_000)
     """Training ends after this many batches, however many epochs that is."""
     batch_size: int = Field(1_024, ge=1, le=65_536)
-    """Interactions in a batch."""
+    """Interactions in a batch. Small data gets fewer, and a very large catalogue more."""
     learning_rate: float = Field(0.02, gt=0, le=1)
     """Adam's first step size. It falls linearly to 0."""
     adaptive_branch: bool = True
@@ -51,8 +53,8 @@ class Edua(NamedTuple):
     That is minus the sum of the training distances, but for a term that is the same for all items.
     """
 
-    user_vectors: Array
-    """float32[branches, users, dimensions]: p. All zero for a user who had no interactions."""
+    user_offsets: Array
+    """float32[branches, users, dimensions]: p less the mean q of the user's items. Zero if they had none."""
     item_vectors: Array
     """float32[branches, items, dimensions]: q."""
     attention: Array
@@ -76,12 +78,16 @@ class Edua(NamedTuple):
         components = np.tile(-self.aspect_centre, (len(users), 1))
         _add_rows(self.item_aspects, starts, items, components)
         relation = _transform(scale_to_unit(components), self.aspect_means)
+        lengths = np.maximum(starts[1:] - starts[:-1], 1).astype(np.float32)[:, None]
+        known = np.flatnonzero(users >= 0)
         weights = np.empty(len(items), np.float32)
         queries = np.ones((len(users), self.item_points.shape[1]), np.float32)
         halves = queries[:, :-1].reshape(len(users), branches, 2, dimensions)
         for branch, table in enumerate(self.item_vectors):
             own = np.zeros((len(users), dimensions), np.float32)
-            _look_up_or_fold_in(self.user_vectors[branch], table, starts, items, users, own)
+            _add_rows(table, starts, items, own)
+            own /= lengths
+            own[known] += self.user_offsets[branch, users[known]]
             translated = own + relation
             attend(_transform(own, self.attention), table, starts, items, weights, translated)
             halves[:, branch, 0], halves[:, branch, 1] = translated, own
@@ -118,20 +124,3 @@ def _add_rows(table: Array, starts: Array, members: Array, totals: Array) -> Non
             member = members[at]
             for d in range(table.shape[1]):
                 totals[row, d] += table[member, d]
-
-
-@step
-def _look_up_or_fold_in(
-    user_vectors: Array, item_vectors: Array, starts: Array, items: Array, users: Array, own: Array
-) -> None:
-    for row in range(len(users)):
-        user = users[row]
-        if user >= 0 and dot(user_vectors, user, user_vectors, user) > 0:
-            for d in range(own.shape[1]):
-                own[row, d] = user_vectors[user, d]
-            continue
-        share = np.float32(1 / max(starts[row + 1] - starts[row], 1))
-        for at in range(starts[row], starts[row + 1]):
-            item = items[at]
-            for d in range(own.shape[1]):
-                own[row, d] += share * item_vectors[item, d]

@@ -11,6 +11,12 @@ from slatewise.models.edua import EduaConfig
 from slatewise.models.edua_attention import attend, attend_backward
 from slatewise.models.edua_graph import Neighbourhoods
 
+OFFSET_WEIGHT = 0.3
+"""p is the mean q of a user's items plus this much of their own vector. The paper's p is free, and with a
+handful of items a user it memorises them."""
+_FIRST_LENGTH = 0.03
+_FIRST_NOISE = 0.5
+
 
 class Points(NamedTuple):
     """Users or items in one branch."""
@@ -39,20 +45,44 @@ class EduaNetwork(nn.Module):
         self.config = config
         self.generator = generator
         self.branches = 2 if config.adaptive_branch else 1
-        spread = 0.3 / config.dimensions**0.5
+        spread = _FIRST_LENGTH / config.dimensions**0.5
         self.user_vectors = nn.ParameterList(self._random(n_users, spread) for _ in range(self.branches))
         self.item_vectors = nn.ParameterList(self._random(n_items, spread) for _ in range(self.branches))
-        self.attention = self._random(config.dimensions, spread)
-        self.aspect_means = self._random(config.aspects, 0.0)
-        self.aspect_spreads = self._random(config.aspects, 0.5)
+        self._attention = self._random(config.dimensions, spread)
+        self._aspect_means = self._random(config.aspects, 0.0)
+        self._aspect_spreads = self._random(config.aspects, _FIRST_NOISE)
+
+    # Adam moves each entry alike, and the entries of a shared matrix add up. Dividing slows them to match.
+    @property
+    def attention(self) -> Tensor:
+        """W_a."""
+        return self._attention / self.config.dimensions
+
+    @property
+    def aspect_means(self) -> Tensor:
+        """T_mu."""
+        return self._aspect_means / self.config.aspects
+
+    @property
+    def aspect_spreads(self) -> Tensor:
+        """T_sigma."""
+        return self._aspect_spreads / self.config.aspects
 
     def users(self, branch: int, users: Array, their_items: Neighbourhoods, aspects: Array) -> Points:
         """users: int[n]. aspects: float32[n, aspects], their w_u."""
-        return self._points(self.user_vectors[branch], users, self.item_vectors[branch], their_items, aspects)
+        offsets = OFFSET_WEIGHT * self.user_vectors[branch].index_select(0, torch.from_numpy(users))
+        if self.training:
+            offsets = offsets * (
+                torch.rand(len(users), 1, generator=self.generator) >= self.config.fold_in_share
+            )
+        # Attention with a zero key is the mean.
+        own = _attend(torch.zeros_like(offsets), self.item_vectors[branch], their_items) + offsets
+        return self._translate(own, self.item_vectors[branch], their_items, aspects)
 
     def items(self, branch: int, items: Array, their_users: Neighbourhoods, aspects: Array) -> Points:
         """items: int[n]. aspects: float32[n, aspects], their w_v."""
-        return self._points(self.item_vectors[branch], items, self.user_vectors[branch], their_users, aspects)
+        own = self.item_vectors[branch].index_select(0, torch.from_numpy(items))
+        return self._translate(own, self.user_vectors[branch], their_users, aspects)
 
     def directions(self, users: Points, items: Points) -> list[tuple[Tensor, Tensor]]:
         """The users' and the items' ends of d(u, v), and of d(v, u) if translation is two-way."""
@@ -65,13 +95,10 @@ class EduaNetwork(nn.Module):
         for table in (*self.user_vectors, *self.item_vectors):
             table.div_(table.norm(dim=1, keepdim=True).clamp_(min=1))
 
-    def _points(
-        self, table: Tensor, rows: Array, other_table: Tensor, neighbours: Neighbourhoods, aspects: Array
-    ) -> Points:
-        own = table.index_select(0, torch.from_numpy(rows))
-        translation = _Attention.apply(own @ self.attention, other_table, neighbours)  # type: ignore[no-untyped-call]
+    def _translate(self, own: Tensor, table: Tensor, neighbours: Neighbourhoods, aspects: Array) -> Points:
+        translation = _attend(own @ self.attention, table, neighbours)
         if self.config.diversity_relation:
-            weights = torch.from_numpy(aspects) / aspects.shape[1]
+            weights = torch.from_numpy(aspects)
             translation = translation + weights @ self.aspect_means
             if self.training:
                 noise = torch.randn(own.shape, generator=self.generator)
@@ -82,9 +109,13 @@ class EduaNetwork(nn.Module):
         return nn.Parameter(spread * torch.randn(rows, self.config.dimensions, generator=self.generator))
 
 
-class _Attention(torch.autograd.Function):
-    """h = the sum over a neighbourhood of softmax(key . vector) * vector."""
+def _attend(keys: Tensor, table: Tensor, neighbours: Neighbourhoods) -> Tensor:
+    """[n, dimensions]: the sum over each key's neighbours in `table` of softmax(key . vector) * vector."""
+    pooled: Tensor = _Attention.apply(keys, table, neighbours)  # type: ignore[no-untyped-call]
+    return pooled
 
+
+class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, keys: Tensor, table: Tensor, neighbours: Neighbourhoods) -> Tensor:
         weights = np.empty(len(neighbours.members), np.float32)

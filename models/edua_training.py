@@ -10,13 +10,15 @@ from torch.nn import functional
 from slatewise.features.compiled import Array
 from slatewise.models.edua import Edua, EduaConfig, scale_to_unit
 from slatewise.models.edua_graph import EduaGraph
-from slatewise.models.edua_network import EduaNetwork, Points
+from slatewise.models.edua_network import OFFSET_WEIGHT, EduaNetwork, Points
 from slatewise.models.interactions import Interactions, most_popular
 
 MAX_TOPICS = 512
 """Aspects come from this many of the most consumed topics, which bounds the covariance matrix."""
 MIN_STEPS_PER_EPOCH = 8
 """Small data gets smaller batches, or it would see too few updates."""
+MAX_VECTORS_PER_EXAMPLE = 32
+"""Each step updates every vector, so a large catalogue gets larger batches to pay for that."""
 
 
 class EduaTrainer:
@@ -42,7 +44,8 @@ class EduaTrainer:
         edges = len(self.graph.edge_users)
         if not edges:
             return
-        batch_size = min(self.config.batch_size, math.ceil(edges / MIN_STEPS_PER_EPOCH))
+        batch_size = max(self.config.batch_size, sum(self.graph.consumed.shape) // MAX_VECTORS_PER_EXAMPLE)
+        batch_size = min(batch_size, math.ceil(edges / MIN_STEPS_PER_EPOCH))
         steps = min(self.config.epochs * math.ceil(edges / batch_size), self.config.max_steps)
         optimiser = torch.optim.Adam(self.network.parameters(), fused=True)
         self.network.train()
@@ -94,10 +97,12 @@ class EduaTrainer:
         points = torch.cat(ends, dim=1)
         has_edges = torch.from_numpy(np.diff(self.graph.items_of.starts) > 0)
         return Edua(
-            user_vectors=(torch.stack(list(network.user_vectors)) * has_edges[:, None]).numpy(),
+            user_offsets=(
+                OFFSET_WEIGHT * torch.stack(list(network.user_vectors)) * has_edges[:, None]
+            ).numpy(),
             item_vectors=torch.stack(list(network.item_vectors)).numpy(),
-            attention=network.attention.clone().numpy(),
-            aspect_means=(network.aspect_means / self.config.aspects).numpy(),
+            attention=network.attention.numpy(),
+            aspect_means=network.aspect_means.numpy(),
             item_aspects=self.item_components,
             aspect_centre=self.centre,
             item_points=torch.cat([points, -0.5 * points.square().sum(dim=1, keepdim=True)], dim=1).numpy(),

@@ -25,9 +25,9 @@ class ExactSearch:
         self.rounding = 2 * points.shape[1] * float(np.finfo(np.float32).eps) * longest
 
     def search(self, queries: Array, starts: Array, excluded: Array, items: Array, scores: Array) -> None:
-        """Write each query's best, in order, into `items` (int32[n, count]) and `scores` (float32[n, count]).
+        """Write each query's best, in order, into `items` (int32[n, count]) and `scores` (float32, alike).
 
-        queries: float32[n, width]. starts: int64[n + 1], into the items to leave out, `excluded` (int32[...]).
+        queries: float32[n, width]. starts: int64[n + 1], into `excluded` (int32[...]), the items to skip.
         """
         rows = max(_PRODUCTS_AT_ONCE // max(len(self.points), 1), 1)
         found = np.empty(len(self.points), np.int32)
@@ -78,7 +78,7 @@ class IndexedSearch:
         self.clusters.search(queries, np.zeros_like(starts), excluded, clusters, products)
         vectors = np.ascontiguousarray(queries[:, :-1])
         distances = np.square(vectors).sum(axis=1, keepdims=True) - 2 * products
-        # Rounded up, so that most rows ask for the same number and no row's depends on another's.
+        # Excluded items use up places. Rounding lets rows share a call, yet none depends on another.
         wanted = _RESCORED_PER_RESULT * items.shape[1] + np.diff(starts) // 64 * 64
         for size in np.unique(wanted):
             rows = np.flatnonzero(wanted == size)
@@ -150,6 +150,7 @@ def _rescore(
     items: Array,
     scores: Array,
 ) -> None:
+    """Order exactly what the index `found` (int32[len(rows), ...], padded with -1) for each of `rows`."""
     for i, row in enumerate(rows):
         candidates, left_out, size = found[i], excluded[starts[row] : starts[row + 1]], 0
         for item in candidates:

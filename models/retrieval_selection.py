@@ -45,6 +45,7 @@ def write_best(items: Array, scores: Array, size: int, best_items: Array, best_s
     """Write the best of the first `size` distinct items in order, with ties to the lower item number.
 
     items: int32[...]. scores: float32[...]. best_items, best_scores: [count], left alone past `size`.
+    `items` and `scores` are overwritten.
     """
     least = cutoff(scores, size, len(best_items))
     kept = 0
