@@ -71,6 +71,14 @@ def _column(table: pa.Table, name: str, rows: Array) -> Array:
     return values
 
 
+def labelled_families(label_keys: Array, explored: Array) -> Array:
+    """bool[n, families]. The creators' head chooses among familiar ones only."""
+    labelled: Array = label_keys != NO_KEY
+    labelled[:, EXPLORATION] = explored >= 0
+    labelled[:, CREATOR] &= explored == 0
+    return labelled
+
+
 def make_examples(table: pa.Table, families: Sequence[str]) -> Examples:
     """`table` has the `example_columns` of the feature log, in time order."""
     rows, labels, is_next = _pair_rows(table)
@@ -87,9 +95,7 @@ def make_examples(table: pa.Table, families: Sequence[str]) -> Examples:
             shares[known, number] = flat.to_numpy().reshape(-1, LABEL_SHARES)
     explored = table["explored"].to_numpy()[labels]
     # A label's shares are of the history just before it, which is the row's own only if nothing came between.
-    labelled = (keys != NO_KEY) & is_next[:, None]
-    labelled[:, EXPLORATION] = explored >= 0
-    labelled[:, CREATOR] &= explored == 0
+    labelled = labelled_families(keys * is_next[:, None], explored)
     return Examples(
         features, evidence, explored, keys, shares, labelled, table["time_ms"].to_numpy()[labels], rows
     )

@@ -5,7 +5,7 @@ import numpy as np
 from slatewise.features.catalog import Catalog
 from slatewise.features.compiled import Array
 from slatewise.features.intents import COMPONENTS, FIXED_INTENTS, TOP_INTENTS
-from slatewise.features.keys import id_keys, table_mask
+from slatewise.features.keys import NO_KEY, id_keys, table_mask
 from slatewise.features.moments import Moments
 from slatewise.features.state import MAX_HISTORY
 from slatewise.features.tally import make_tally
@@ -37,6 +37,7 @@ class Reranked:
         self._supply = Supply(
             id_keys(orders.ids), np.frombuffer(orders.values), model_rows, model_scores, *postings
         )
+        self.named_keys = self._supply.keys
         self._work = _make_workspace(catalog, self.jobs)
         #: TOP[events, families, TOP_INTENTS]
         self.tops = np.zeros((len(moments.outcomes), len(catalog.families), TOP_INTENTS), TOP)
@@ -49,6 +50,21 @@ class Reranked:
         return [
             named[at] if at >= 0 else known[~at] for at in self._composed.items[: self.lengths.sum()].tolist()
         ]
+
+    def item_keys(self) -> Array:
+        """i8[jobs, largest size], padded with NO_KEY."""
+        items = self._composed.items[: self.lengths.sum()]
+        named, known = np.append(self._supply.keys, NO_KEY), self._catalog.arrays.items["key"]
+        keys = np.full((len(self.jobs), self.jobs["size"].max(initial=0)), NO_KEY)
+        is_filled = np.arange(keys.shape[1]) < self.lengths[:, None]
+        keys[is_filled] = np.where(items >= 0, named[np.maximum(items, 0)], known[np.maximum(~items, 0)])
+        return keys
+
+    def vary(self, variant: int, heads: Heads) -> None:
+        """Build every slate again from the same candidates, with other settings or priors."""
+        self.jobs["variant"], self.heads = variant, heads
+        self._composed = self._compose(0, len(self._moments.outcomes), self.jobs)
+        self.lengths = self._composed.lengths
 
     def last_slate_rows(self) -> Array:
         """The catalogue rows of the slate that was built last."""
