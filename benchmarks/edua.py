@@ -34,6 +34,8 @@ FULL_SIZE: dict[str, Any] = {
     "softness": 0.42,
     "learning_rate": 0.008,
 }
+#: The user's topic counts over each topic's share of relevance, or the same belief in every topic.
+PRIORS = ("history", "even")
 PARTS = ("adaptive_branch", "two_way", "diversity_relation")
 
 
@@ -119,7 +121,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--out", type=Path, help="write user_id,item_id rows, ten a user, best first")
     parser.add_argument("--diversify", action="store_true", help="the default blend, then the diversifier")
-    parser.add_argument("--prior", choices=("history", "even"), default="history", help="beliefs in topics")
+    parser.add_argument("--prior", choices=PRIORS, default="history", help="the topic beliefs behind --out")
     parser.add_argument("--without", choices=PARTS, help="leave out one part of EDUA")
     parser.add_argument("--validation", action="store_true", help="judge on a held-out tenth of train.csv")
     parser.add_argument("--seed", type=int, default=0)
@@ -135,8 +137,10 @@ def main() -> None:
         slates = items[:, :SLATE_SIZE]
         print_row(name, split, slates, seconds)
         if args.diversify:
-            slates = diversified(train, items, scores, args.prior)
-            print_row(f"{name}, diversified", split, slates, seconds)
+            by_prior = {prior: diversified(train, items, scores, prior) for prior in PRIORS}
+            for prior, slates in by_prior.items():
+                print_row(f"{name}, diversified, {prior} prior", split, slates, seconds)
+            return by_prior[args.prior]
         return slates
 
     print(f"{'':44}{'Recall@10':>10}{'ILD':>8}{'F':>8}{'train, s':>10}")

@@ -87,12 +87,20 @@ def _edge_ages(interactions: Interactions) -> Array:
     return ages
 
 
+def _user_weights(interactions: Interactions) -> Array:
+    """float32[users], 1 on average over edges. Two items of a short history say more about each other."""
+    lengths = np.maximum(np.diff(interactions.user_starts), 1)
+    weights = lengths**-0.5
+    scaled: Array = weights * lengths.sum() / max(weights @ lengths, 1)
+    return scaled.astype(np.float32)
+
+
 def _ease_links(interactions: Interactions, links: int, limit: int, l2: float) -> tuple[Array, Array, Array]:
     consumed = interactions.user_items()
     user_counts = consumed.sum(axis=0)
     # An item with one user teaches EASE next to nothing, and the fit is cubic in the items.
     modelled = most_popular(user_counts * (user_counts > 1), limit)
-    weights = ease_weights(consumed[:, modelled], l2)
+    weights = ease_weights(consumed[:, modelled] * np.sqrt(_user_weights(interactions))[:, None], l2)
     items = np.zeros((len(modelled), links), np.int32)
     strengths = np.zeros(items.shape, np.float32)
     for row in range(len(modelled)):

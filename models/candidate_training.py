@@ -17,9 +17,11 @@ _NEXT_WATCHES = 5
 _MAX_EXAMPLES = 6_000
 _HIDDEN_UNITS = 8
 _BATCH_SIZE = 64
-_EPOCHS = 5
-_LEARNING_RATE = 0.02
-_PULL_TO_PRIOR = 3.0
+_EPOCHS = 10
+_LEARNING_RATE = 0.03
+# Both penalties are divided by the number of examples, so they matter only while those are few.
+_PULL_TO_PRIOR = 1.0
+_HIDDEN_DECAY = 5.0
 
 
 def hold_out(interactions: Interactions, rng: np.random.Generator) -> tuple[Interactions, Array]:
@@ -93,8 +95,9 @@ def fit_ranker(shortlists: Shortlists, labels: Array, rng: np.random.Generator) 
         batch = features[rows].transpose(0, 1).flatten(1)
         logits = linear @ batch + output @ torch.addmm(bias[:, None], hidden, batch).relu()
         logits = logits.view(_BATCH_SIZE, -1).masked_fill(padding[rows], -1e4)
-        drift = (linear - prior).square().sum() + output.square().sum()
-        loss = torch.nn.functional.cross_entropy(logits, targets[rows]) + _PULL_TO_PRIOR * drift / len(labels)
+        drift = _PULL_TO_PRIOR * (linear - prior).square().sum()
+        drift = drift + _HIDDEN_DECAY * (hidden.square().sum() + output.square().sum())
+        loss = torch.nn.functional.cross_entropy(logits, targets[rows]) + drift / len(labels)
         optimiser.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         optimiser.step()
