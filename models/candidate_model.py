@@ -67,7 +67,7 @@ class CandidateModel:
         """Raises ValueError if a name, type, shape or item number is wrong."""
         check_tensors(tensors)
         # Read-only arrays would make every loop compile a second time.
-        return cls({name: np.require(array, requirements="CAW") for name, array in tensors.items()})
+        return cls({name: np.require(array, requirements=("C", "A", "W")) for name, array in tensors.items()})
 
     def tensors(self) -> dict[str, Array]:
         """Everything that `from_tensors` needs, fit for a safetensors file."""

@@ -127,6 +127,7 @@ def _fill(
 @step
 def _follow_links(signals: Signals, history: Array, exclude: bool, scratch: _Scratch) -> int:
     """Total the links from the history to each item. Returns the number of slots in use."""
+    # Unsigned indices spare the check for a negative one.
     slots, reached, totals = scratch.slots, scratch.items, scratch.totals
     used = 1
     for age in range(min(len(history), len(signals.age_depths))):
@@ -146,11 +147,11 @@ def _follow_links(signals: Signals, history: Array, exclude: bool, scratch: _Scr
                     totals[slot, kind * _AGES + k] += strength * weights[k]
 
     scratch.promise[0] = _TAKEN
-    for slot in range(1, used):
+    for filled in range(1, used):
         promise = np.float32(0)
         for column in range(LINK_KINDS * _AGES):
-            promise += totals[slot, column]
-        scratch.promise[slot] = promise
+            promise += totals[filled, column]
+        scratch.promise[filled] = promise
     for item in history if exclude else history[:0]:
         if slots[item] == 0:
             slots[item], reached[used] = used, item

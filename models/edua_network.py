@@ -1,4 +1,4 @@
-"""EDUA's parameters and equations in torch (Liang et al., 0.5IR 2021)."""
+"""EDUA's parameters and equations in torch (Liang et al., SIGIR 2021)."""
 
 from typing import Any, NamedTuple
 
@@ -72,9 +72,8 @@ class EduaNetwork(nn.Module):
         """users: int[n]. aspects: float32[n, aspects], their w_u."""
         offsets = OFFSET_WEIGHT * self.user_vectors[branch].index_select(0, torch.from_numpy(users))
         if self.training:
-            offsets = offsets * (
-                torch.rand(len(users), 1, generator=self.generator) >= self.config.fold_in_share
-            )
+            is_known = torch.rand(len(users), 1, generator=self.generator) >= self.config.fold_in_share
+            offsets = offsets * is_known
         # Attention with a zero key is the mean.
         own = _attend(torch.zeros_like(offsets), self.item_vectors[branch], their_items) + offsets
         return self._translate(own, self.item_vectors[branch], their_items, aspects)
@@ -127,11 +126,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
         key_gradient, table_gradient = (torch.zeros(array.shape) for array in ctx.arrays[:2])
-        arrays = (
-            *ctx.arrays,
-            gradients[0].contiguous().numpy(),
-            key_gradient.numpy(),
-            table_gradient.numpy(),
-        )
+        pooled_gradient = gradients[0].contiguous().numpy()
+        arrays = (*ctx.arrays, pooled_gradient, key_gradient.numpy(), table_gradient.numpy())
         attend_backward(*arrays)
         return key_gradient, table_gradient, None

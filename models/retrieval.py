@@ -102,7 +102,7 @@ def build_index(points: Array, seed: int) -> Array:
     width, lists = vectors.shape[1], math.isqrt(len(vectors))
     index: Any = faiss.IndexIVFPQFastScan(faiss.IndexFlatL2(width), width, lists, width // 2, 4)
     index.by_residual = True
-    index.cp.niter, index.cp.seed, index.cp.min_points_per_centroid = 10, seed, 1
+    index.cp.niter, index.cp.seed, index.cp.min_points_per_centroid = 10, seed % 2**31, 1
     sample = np.random.default_rng(seed).permutation(len(vectors))[: _TRAINING_POINTS_PER_LIST * lists]
     index.train(vectors[sample])
     for first in range(0, len(vectors), 100_000):
