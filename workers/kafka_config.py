@@ -10,9 +10,9 @@ from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
 from slatewise.features.config import Config
 from slatewise.features.errors import SlatewiseError
+from slatewise.workers.oauth_tokens import read_token, request_token
 
 _Topic = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,249}$")]
-_TOKEN_TIMEOUT_S = 10
 
 
 def _join(value: object) -> object:
@@ -52,16 +52,9 @@ class SaslConfig(Config):
 
     def token(self) -> str:
         if self.token_file:
-            return self.token_file.read_text().strip()
-        import requests
-
+            return read_token(self.token_file)
         assert self.token_url
-        login = (self.username or "", self.password.get_secret_value() if self.password else "")
-        form = {"grant_type": "client_credentials", "scope": self.scope}
-        response = requests.post(self.token_url, data=form, auth=login, timeout=_TOKEN_TIMEOUT_S)
-        if not response.ok:
-            raise SlatewiseError(f"kafka.sasl.token_url answered with status {response.status_code}")
-        return str(response.json()["access_token"])
+        return request_token(self.token_url, self.username, self.password, self.scope)
 
 
 class TlsConfig(Config):
@@ -75,13 +68,15 @@ class TlsConfig(Config):
     """The key's password."""
 
     def context(self) -> ssl.SSLContext:
+        loading = f"kafka.tls.ca_file {self.ca_file}"
         try:
             context = ssl.create_default_context(cafile=self.ca_file)
+            loading = f"kafka.tls.cert_file {self.cert_file} with its key_file and key_password"
             if self.cert_file:
                 password = self.key_password.get_secret_value() if self.key_password else ""
                 context.load_cert_chain(self.cert_file, self.key_file, password)
         except OSError as error:
-            raise SlatewiseError(f"kafka.tls: cannot load the certificate files: {error}") from error
+            raise SlatewiseError(f"cannot load {loading}: {error}") from error
         return context
 
 
@@ -120,10 +115,14 @@ class KafkaConfig(Config):
         sasl, uses_sasl = self.sasl, self.security_protocol.startswith("SASL")
         if self.tls != TlsConfig() and not self.security_protocol.endswith("SSL"):
             raise ValueError("tls is set, so security_protocol must be SSL or SASL_SSL")
+        if (self.tls.key_file or self.tls.key_password) and not self.tls.cert_file:
+            raise ValueError("tls.key_file and tls.key_password need tls.cert_file")
         if sasl != SaslConfig() and not uses_sasl:
             raise ValueError("sasl is set, so security_protocol must be SASL_SSL or SASL_PLAINTEXT")
         if uses_sasl and sasl.mechanism == "OAUTHBEARER" and not (sasl.token_url or sasl.token_file):
             raise ValueError("OAUTHBEARER needs sasl.token_url or sasl.token_file")
+        if sasl.mechanism != "OAUTHBEARER" and (sasl.token_url or sasl.token_file):
+            raise ValueError("a token is set, so sasl.mechanism must be OAUTHBEARER")
         if uses_sasl and sasl.mechanism != "OAUTHBEARER" and not (sasl.username and sasl.password):
             raise ValueError(f"{sasl.mechanism} needs sasl.username and sasl.password")
         return self
@@ -135,7 +134,10 @@ class KafkaConfig(Config):
 
         class Tokens(AbstractTokenProvider):  # type: ignore[misc]
             async def token(self) -> str:
-                return await asyncio.to_thread(sasl.token)
+                try:
+                    return await asyncio.to_thread(sasl.token)
+                except SlatewiseError as error:  # any other kind would end aiokafka's own tasks for good
+                    raise ConnectionError(str(error)) from None
 
         return self._options(Tokens())
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
@@ -12,6 +12,7 @@ from kafka.protocol.metadata import ApiVersionsRequest, MetadataRequest
 from slatewise.features.errors import RewindError, SlatewiseError
 from slatewise.features.messages import MAX_MESSAGE_BYTES
 from slatewise.workers.kafka_config import KafkaConfig
+from slatewise.workers.kafka_login import check_login
 from slatewise.workers.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -19,12 +20,7 @@ logger = logging.getLogger(__name__)
 #: A dead letter is a refused record with headers added, and a record may be refused for its size.
 MAX_DEAD_LETTER_BYTES = 8 * MAX_MESSAGE_BYTES
 _METADATA_WITH_TOPIC_IDS = 10
-_REFUSALS = (
-    kafka_errors.SaslAuthenticationFailedError,
-    kafka_errors.UnsupportedSaslMechanismError,
-    kafka_errors.TopicAuthorizationFailedError,
-    kafka_errors.GroupAuthorizationFailedError,
-)
+_LOGIN_REFUSALS = (kafka_errors.SaslAuthenticationFailedError, kafka_errors.UnsupportedSaslMechanismError)
 
 
 class Topic(NamedTuple):
@@ -42,10 +38,16 @@ def kafka_errors_explained(config: KafkaConfig) -> Iterator[None]:
     """Raises RewindError where trying again may help."""
     try:
         yield
-    except _REFUSALS as error:
-        raise SlatewiseError(f"Kafka refused us: {error}") from None
+    except _LOGIN_REFUSALS as error:
+        raise SlatewiseError(f"Kafka refused the login (check kafka.sasl): {error}") from None
+    except kafka_errors.AuthorizationError as error:
+        raise SlatewiseError(f"Kafka's access rules do not allow this: {error}") from None
     except kafka_errors.KafkaError as error:
-        hint = "check kafka.bootstrap_servers and the security settings"
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):  # kafka-python keeps only the cause's text
+            raise SlatewiseError(
+                f"Kafka's certificate is not trusted (check kafka.tls.ca_file): {error}"
+            ) from None
+        hint = "check kafka.bootstrap_servers, kafka.security_protocol and kafka.tls"
         raise RewindError(f"Kafka at {config.bootstrap_servers} failed ({hint}): {error}") from None
 
 
@@ -76,7 +78,9 @@ def make_consumer(config: KafkaConfig, group: str | None = None) -> KafkaConsume
 
 
 def partitions_of(topics: Sequence[Topic]) -> list[TopicPartition]:
-    return [TopicPartition(topic.name, partition) for topic in topics for partition in range(topic.partitions)]
+    return [
+        TopicPartition(topic.name, partition) for topic in topics for partition in range(topic.partitions)
+    ]
 
 
 def own_topics(settings: Settings) -> dict[str, tuple[int, dict[str, str]]]:
@@ -99,10 +103,15 @@ def all_topic_names(settings: Settings) -> list[str]:
 def ensure_topics(settings: Settings, names: Sequence[str]) -> dict[str, Topic]:
     """Describe these topics, after creating those of our own that are missing, if the settings allow it."""
     config, own = settings.kafka, own_topics(settings)
+    if config.security_protocol != "PLAINTEXT":
+        with kafka_errors_explained(config):
+            check_login(config)
     with kafka_errors_explained(config), closing(KafkaAdminClient(**config.kafka_python_options())) as admin:
         topics = _describe(admin, names)
         reason = "kafka.create_topics is false, or a [[sources]] entry names it"
-        if config.create_topics and (creatable := {name: own[name] for name in names if name not in topics and name in own}):
+        if config.create_topics and (
+            creatable := {name: own[name] for name in names if name not in topics and name in own}
+        ):
             reason = _create(admin, config, creatable)
             topics = _describe(admin, names)
     if missing := [name for name in names if name not in topics]:
@@ -124,13 +133,17 @@ def _describe(admin: KafkaAdminClient, names: Sequence[str]) -> dict[str, Topic]
     for topic in manager.run(manager.send, request).to_dict()["topics"]:
         error: Any = kafka_errors.for_code(topic["error_code"])
         if error is kafka_errors.NoError:
-            topics[topic["name"]] = Topic(topic["name"], len(topic["partitions"]), str(topic.get("topic_id") or ""))
+            topics[topic["name"]] = Topic(
+                topic["name"], len(topic["partitions"]), str(topic.get("topic_id") or "")
+            )
         elif error is not kafka_errors.UnknownTopicOrPartitionError:
             raise error(topic["name"])
     return topics
 
 
-def _create(admin: KafkaAdminClient, config: KafkaConfig, topics: dict[str, tuple[int, dict[str, str]]]) -> str:
+def _create(
+    admin: KafkaAdminClient, config: KafkaConfig, topics: dict[str, tuple[int, dict[str, str]]]
+) -> str:
     """Returns the reason to give if a topic is still missing afterwards."""
     try:
         replication = config.replication or min(len(admin.describe_cluster()["brokers"]), 3)
@@ -147,7 +160,7 @@ def _create(admin: KafkaAdminClient, config: KafkaConfig, topics: dict[str, tupl
         return f"the broker would not create them: {', '.join(sorted(error.__name__ for error in errors))}"
     except (kafka_errors.IncompatibleBrokerVersion, kafka_errors.UnknownBrokerIdError):
         # A broker with no admin API may still create a topic when a producer asks about it.
-        with closing(make_producer(config)) as producer:
+        with closing(make_producer(config)) as producer, suppress(kafka_errors.KafkaTimeoutError):
             for name in topics:
                 producer.partitions_for(name)
         return "the broker cannot create topics"
@@ -162,7 +175,9 @@ def lags(settings: Settings, topics: Sequence[Topic]) -> dict[TopicPartition, tu
         return {
             p: (
                 ends[p] - starts[p],
-                max(ends[p] - max(consumer.committed(p) or 0, starts[p]), 0) if p.topic in settings.event_topics else None,
+                max(ends[p] - max(consumer.committed(p) or 0, starts[p]), 0)
+                if p.topic in settings.event_topics
+                else None,
             )
             for p in partitions
         }
