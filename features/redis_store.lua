@@ -9,10 +9,12 @@ redis.call('SET', KEYS[1], acknowledged + 1, 'EX', 86400)
 
 local results = {}
 
-if operation == 'offsets' then
+if operation == 'mark' then
   for _, row in ipairs(rows) do
     redis.call('HSET', shared, row[1], row[2])
   end
+
+elseif operation == 'marks' then
   return redis.call('HGETALL', shared)
 
 elseif operation == 'read' then
@@ -29,7 +31,7 @@ elseif operation == 'read' then
   end
 
 else
-  -- A row is the key, the expected version, and a value for each of `fields` but the first.
+  -- A row is the key, the expected version, and a value for each of `fields` but the first, which is the version.
   local version, fields, erased, ttl = unpack(shared)
   local pairs_ = {fields[1], version}
   for i, row in ipairs(rows) do

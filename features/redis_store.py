@@ -7,23 +7,21 @@ import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from itertools import count, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import mmh3
 import msgpack
 import numpy as np
 from redis import Redis, RedisCluster
-from redis.backoff import NoBackoff
-from redis.crc import key_slot
-from redis.exceptions import AuthenticationError, RedisClusterException, RedisError
-from redis.retry import Retry
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from slatewise.features.errors import RewindError, SlatewiseError
-from slatewise.features.store import ABSENT, Naming, StoreConfig, Stored, UserStore, Writes
+from slatewise.features.redis_client import Client, as_rewind, server_info
+from slatewise.features.store import ABSENT, Naming, Stored, UserStore, Writes
 from slatewise.features.views import (
     LIVE_VIEWS,
     LOGGED_VIEWS,
@@ -33,67 +31,18 @@ from slatewise.features.views import (
     encode_timestamps,
 )
 
-Client = Redis | RedisCluster
-
 _SCRIPT = files(__package__).joinpath("redis_store.lua").read_text()
 #: Keeps one call, during which Redis serves nobody else, to a few milliseconds.
 _USERS_PER_CALL = 256
 _SCAN_PAGE = 1000
 
 
-@contextmanager
-def as_rewind() -> Iterator[None]:
-    try:
-        yield
-    except AuthenticationError as error:
-        raise SlatewiseError(
-            f"Redis refused the login; check store.url and store.password: {error}"
-        ) from None
-    except (RedisError, RedisClusterException) as error:
-        raise RewindError(f"Redis failed: {error}") from None
-
-
-def connect(config: StoreConfig) -> Client:
-    assert config.url
-    url = config.url.get_secret_value()
-    files_given = {
-        "ssl_ca_certs": config.ca_file,
-        "ssl_certfile": config.cert_file,
-        "ssl_keyfile": config.key_file,
-    }
-    options: dict[str, Any] = {name: str(path) for name, path in files_given.items() if path}
-    if options and not url.startswith("rediss://"):
-        raise SlatewiseError(
-            "store.ca_file, cert_file and key_file need a store.url that begins with rediss://"
-        )
-    # Retrying is the worker's job, since it must also check for lost writes.
-    options |= {"socket_timeout": config.timeout_s, "socket_connect_timeout": config.timeout_s}
-    options |= {
-        "retry": Retry(NoBackoff(), 0),
-        "password": config.password and config.password.get_secret_value(),
-    }
-    try:
-        client = Redis.from_url(url, **options)
-    except ValueError:
-        raise SlatewiseError("store.url is not a valid Redis URL; percent-encode a password in it") from None
-    with as_rewind():
-        return (
-            RedisCluster.from_url(url, **options)
-            if _info(client, "cluster").get("cluster_enabled")
-            else client
-        )
-
-
-def _info(client: Redis, section: str) -> dict[str, Any]:
-    info: Any = client.info(section)
-    return dict(info)
-
-
 @dataclass
 class _Shard:
     client: Redis
+    #: A hash tag that puts a key on this shard, for as long as that slot stays there.
+    tag: int
     calls_key: str
-    offsets_key: str
     calls: int = 0
 
     def call(self, operation: str, shared: object, rows: Sequence[object]) -> list[Any]:
@@ -105,6 +54,13 @@ class _Shard:
         return list(reply)
 
 
+class _Mark(NamedTuple):
+    """How far a shard holds a source, and the tags of all shards that were given the same mark."""
+
+    offset: int
+    tags: list[int]
+
+
 class RedisStore(UserStore):
     def __init__(self, client: Client, naming: Naming, key_ttl_s: int = 0) -> None:
         """`key_ttl_s` is a joined repo's own expiry of whole entities, which each write renews."""
@@ -114,18 +70,19 @@ class RedisStore(UserStore):
         self._live_fields = [*self._fields(LIVE_VIEWS), *map(self._time_field, LIVE_VIEWS)]
         self._logged_fields = [*self._fields(LOGGED_VIEWS), *map(self._time_field, LOGGED_VIEWS)]
         self._shards: list[_Shard] = []
-        self._slot_shards: dict[int, int] = {}
+        self._slot_shards: list[int] = []
         self._find_shards()
 
     def resume(self, sources: Sequence[str]) -> dict[str, int]:
         self._find_shards()
-        replies = [shard.call("offsets", shard.offsets_key, ()) for shard in self._shards]
-        marks = [dict(zip(reply[::2], reply[1::2], strict=True)) for reply in replies]
-        return {
-            source: min(int(shard[source.encode()]) for shard in marks)
-            for source in sources
-            if all(source.encode() in shard for shard in marks)
-        }
+        marks, offsets = cache(self._read_marks), {}
+        for source in sources:
+            # Slots may have moved since, so a shard with no mark may be new, and not emptied. The tags tell.
+            if found := [marks(shard.tag)[source] for shard in self._shards if source in marks(shard.tag)]:
+                copies = [marks(tag).get(source) for tag in max(found).tags]
+                if all(copies):
+                    offsets[source] = min(filter(None, copies)).offset
+        return offsets
 
     def read(self, user_ids: Sequence[str], known_versions: Sequence[bytes]) -> list[Stored | None]:
         keys = self.naming.entity_keys(user_ids, self._project)
@@ -152,7 +109,10 @@ class RedisStore(UserStore):
         fields, erased = self._state_fields, self._state_fields + self._live_fields + self._logged_fields
         if writes.features:
             fields, erased = self._state_fields + self._live_fields, []
-            columns += [*writes.features.columns(), *[encode_timestamps(writes.features.seconds)] * len(LIVE_VIEWS)]
+            columns += [
+                *writes.features.columns(),
+                *[encode_timestamps(writes.features.seconds)] * len(LIVE_VIEWS),
+            ]
         rows, shared = (
             list(zip(*columns, strict=False)),
             (encode_bytes(version), fields, erased, self._key_ttl_s),
@@ -164,10 +124,10 @@ class RedisStore(UserStore):
         ]
 
     def write_offsets(self, offsets: Mapping[str, int]) -> None:
+        tags = " ".join(str(shard.tag) for shard in self._shards)
+        rows = [(source, f"{offset} {tags}") for source, offset in offsets.items()]
         for shard in self._shards:
-            shard.call(
-                "offsets", shard.offsets_key, [(source, str(offset)) for source, offset in offsets.items()]
-            )
+            shard.call("mark", self._own_key(shard.tag, "offsets"), rows)
 
     def scan(self) -> Iterator[dict[str, bytes]]:
         start, end = (
@@ -187,6 +147,20 @@ class RedisStore(UserStore):
 
     def close(self) -> None:
         self._client.close()
+
+    def _read_marks(self, tag: int) -> dict[str, _Mark]:
+        reply = self._shards[self._owner(tag)].call("marks", self._own_key(tag, "offsets"), ())
+        numbers = ([int(word) for word in value.split()] for value in reply[1::2])
+        return {
+            source.decode(): _Mark(offset, tags)
+            for source, (offset, *tags) in zip(reply[::2], numbers, strict=True)
+        }
+
+    def _own_key(self, tag: int, name: str) -> str:
+        return f"slatewise:{{{tag}}}:{self.naming.project}:{self.naming.prefix}{name}"
+
+    def _owner(self, tag: int) -> int:
+        return self._slot_shards[key_slot(b"%d" % tag)]
 
     def _is_ours(self, key: bytes) -> bool:
         """Another project's name may end like ours."""
@@ -213,29 +187,26 @@ class RedisStore(UserStore):
 
     def _find_shards(self) -> None:
         with as_rewind():
-            if isinstance(self._client, RedisCluster):
-                self._client.nodes_manager.initialize()
-                primaries = self._client.get_primaries()
-                slots = self._client.nodes_manager.slots_cache
-                self._slot_shards = {slot: primaries.index(nodes[0]) for slot, nodes in slots.items()}
-                clients = {
-                    n: self._client.get_redis_connection(primaries[n]) for n in self._slot_shards.values()
-                }
-            else:
-                clients = {0: self._client}
-            renumbered = {old: new for new, old in enumerate(clients)}
-            self._slot_shards = {slot: renumbered[old] for slot, old in self._slot_shards.items()}
-            self._shards = [
-                self._make_shard(number, client) for number, client in enumerate(clients.values())
-            ]
+            owners = _slot_owners(self._client)
+            numbers = {client: number for number, client in enumerate(dict.fromkeys(owners))}
+            self._slot_shards = [numbers[client] for client in owners]
+            self._shards = [self._make_shard(number, client) for client, number in numbers.items()]
 
     def _make_shard(self, number: int, client: Redis) -> _Shard:
-        policy = _info(client, "memory").get("maxmemory_policy", "")
+        policy = server_info(client, "memory").get("maxmemory_policy", "")
         if policy.startswith(("allkeys", "volatile") if self._key_ttl_s else "allkeys"):
             raise SlatewiseError(
                 f"Redis is set to evict keys (maxmemory-policy {policy}), which would lose users: set noeviction"
             )
-        # A hash tag that puts the shard's own keys on the shard.
-        tag = next(tag for tag in count() if self._slot_shards.get(key_slot(b"%d" % tag), 0) == number)
-        stem = f"slatewise:{{{tag}}}:{self.naming.project}:{self.naming.prefix}"
-        return _Shard(client, f"{stem}calls:{secrets.token_hex(8)}", f"{stem}offsets")
+        tag = next(tag for tag in count() if self._owner(tag) == number)
+        return _Shard(client, tag, self._own_key(tag, f"calls:{secrets.token_hex(8)}"))
+
+
+def _slot_owners(client: Client) -> list[Redis]:
+    if not isinstance(client, RedisCluster):
+        return [client] * REDIS_CLUSTER_HASH_SLOTS
+    client.nodes_manager.initialize()
+    slots = client.nodes_manager.slots_cache
+    if len(slots) < REDIS_CLUSTER_HASH_SLOTS:
+        raise RewindError("some of the Redis Cluster's slots have no node")
+    return [client.get_redis_connection(slots[slot][0]) for slot in range(REDIS_CLUSTER_HASH_SLOTS)]

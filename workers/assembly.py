@@ -5,7 +5,8 @@ import math
 
 import numpy as np
 
-from slatewise.features.feast_repo import LogLocation, open_store, own_naming
+from slatewise.features.feast_definitions import LogLocation
+from slatewise.features.feast_repo import open_store, own_naming
 from slatewise.features.feature_log import FeatureLog
 from slatewise.features.folder import Folder
 from slatewise.features.memory_store import MemoryStore
