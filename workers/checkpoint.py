@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from slatewise.features.compiled import Array
 from slatewise.features.errors import RewindError
-from slatewise.features.events import REQUEST
+from slatewise.features.events import FORGOTTEN, REQUEST
 from slatewise.features.keys import id_keys
 from slatewise.features.log_rows import LogPiece, to_table
 from slatewise.features.state import check_format
@@ -50,6 +50,7 @@ class Pipeline:
         self._loaded: OrderedDict[str, Stored] = OrderedDict()  # as in the store, least recently used first
         self._changed: dict[str, ChangedUser] = {}
         self._applied: list[Batch] = []  # since the last checkpoint, in case a user must be done again
+        self._forgotten: set[str] = set()  # since the last checkpoint
         self._pending_events = 0
         self._log: list[LogPiece] = []
 
@@ -60,6 +61,7 @@ class Pipeline:
         """
         self.offsets, self._changed, self._applied, self._log, self._pending_events = {}, {}, [], [], 0
         self._loaded.clear()
+        self._forgotten.clear()
         return self.store.resume(sources)
 
     def process(self, chunks: Iterable[Chunk], arrival_ms: int) -> Iterator[Output]:
@@ -117,7 +119,7 @@ class Pipeline:
         else:
             raise RewindError("other workers keep changing the same users")
         self.store.write_offsets(self.offsets)
-        self._applied, self._pending_events = [], 0
+        self._applied, self._forgotten, self._pending_events = [], set(), 0
         for _ in range(len(self._loaded) - self._cache_users):
             self._loaded.popitem(last=False)
 
@@ -126,6 +128,8 @@ class Pipeline:
         if result.changed:
             self._changed |= result.changed
             self._applied.append(replace(batch, questions=()))
+            forgotten = batch.events["user"][result.moments.outcomes == FORGOTTEN]
+            self._forgotten.update(batch.user_ids[user] for user in forgotten.tolist())
         if result.log:
             self._log.append(result.log)
         self._pending_events += len(batch.events)
@@ -152,6 +156,10 @@ class Pipeline:
     def _write_users(self) -> set[str]:
         """Write every changed user, and return those whom someone else changed first."""
         changed, self._changed = self._changed, {}
+        # Only a write with no features erases the materialized ones, so a user who is back already needs one too.
+        for user_id in self._forgotten & changed.keys():
+            if changed[user_id].features and (stored := self._loaded[user_id]).version:
+                self.store.write(Writes([user_id], [stored.version], [stored.state]), stored.version)
         version, conflicts = new_version(), set()
         active = [user_id for user_id, user in changed.items() if user.features]
         groups = [
