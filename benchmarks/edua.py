@@ -16,7 +16,7 @@ from scipy import sparse
 
 from slatewise.features.compiled import Array
 from slatewise.models.candidate_model import CandidateModelConfig, train_candidate_model
-from slatewise.models.diversifier import Family, diversify
+from slatewise.models.dense import Family, diversify
 from slatewise.models.ease import Ease
 from slatewise.models.edua import EduaConfig
 from slatewise.models.interactions import Interactions
@@ -94,11 +94,10 @@ def diversified(train: Interactions, items: Array, scores: Array, prior: str) ->
         candidates, relevance = items[user, found], scores[user, found]
         if prior == "history":
             family = Family(alignment[candidates], counts[user] / counts[user].sum(), gamma=1.5)
+            order = diversify(relevance, [family], SLATE_SIZE, divide_by="mass")
         else:
             family = Family(alignment[candidates], np.ones(topics.shape[1]), gamma=1.5)
-        order = diversify(
-            relevance, [family], SLATE_SIZE, satisfaction=0.5, divide_by_mass=prior == "history"
-        )
+            order = diversify(relevance, [family], SLATE_SIZE, divide_by="nothing")
         slates[user, : len(order)] = candidates[order]
     return slates
 

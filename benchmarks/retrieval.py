@@ -18,7 +18,6 @@ from slatewise.models.candidate_model import (
     serve_edua,
     train_candidate_model,
 )
-from slatewise.models.candidate_signals import log_popularity
 from slatewise.models.edua import Edua, EduaConfig
 from slatewise.models.interactions import Interactions
 
@@ -108,11 +107,11 @@ def main() -> None:
                 )
                 seconds = time.perf_counter() - began
             else:
-                edua, popularity = simulated_edua(n_items, config.edua, rng), log_popularity(interactions)
+                edua = simulated_edua(n_items, config.edua, rng)
                 began = time.perf_counter()
-                model = serve_edua(edua, popularity, config)
+                model = serve_edua(edua, interactions, config)
                 seconds = time.perf_counter() - began
-                exact = serve_edua(edua, popularity, CandidateModelConfig(index_from_items=n_items + 1))
+                exact = serve_edua(edua, interactions, CandidateModelConfig(index_from_items=n_items + 1))
                 pairs = zip(*(retrieve(each, interactions, 0, BATCH) for each in (model, exact)), strict=True)
                 found = f"{np.mean([np.isin(best, got).mean() for got, best in pairs]):.1%}"
             batched, alone = (microseconds_a_row(model, interactions, rows) for rows in (BATCH, 1))

@@ -13,10 +13,11 @@ from slatewise.models.candidate_shortlist import Shortlister
 from slatewise.models.candidate_signals import Signals, count_signals, log_popularity
 from slatewise.models.candidate_tensors import check_tensors, flatten, unflatten
 from slatewise.models.edua import Edua, EduaConfig
-from slatewise.models.interactions import Interactions
-from slatewise.models.retrieval import ExactSearch, IndexedSearch, build_index
+from slatewise.models.interactions import Interactions, spans
+from slatewise.models.retrieval import ExactSearch, IndexedSearch, build_index, probes_needed
 
 _ROWS_AT_ONCE = 128
+_INDEX_SAMPLE = 128
 _CATCH_UP = 0.3
 """How much of its schedule EDUA repeats once the blend's held-out interactions are put back."""
 _LEAST_LOG_RELEVANCE = -60.0
@@ -41,8 +42,8 @@ class CandidateModelConfig(Config):
     """EASE's regularisation in the blend."""
     index_from_items: int = Field(30_000, ge=1_000)
     """With this many items, EDUA alone searches a nearest-neighbour index instead of scoring all."""
-    index_probes: int = Field(8, ge=1, le=4_096)
-    """How many of the index's clusters a search scans. More is slower, and misses fewer of the best."""
+    index_recall: float = Field(0.97, gt=0, le=1)
+    """The index scans enough clusters to find this share of the exact top 100, for a sample of users."""
 
 
 class CandidateModel:
@@ -156,14 +157,22 @@ def train_candidate_model(
 
     trainer = EduaTrainer(interactions, config.edua, seed)
     trainer.fit()
-    return serve_edua(trainer.export(), log_popularity(interactions), config, seed)
+    return serve_edua(trainer.export(), interactions, config, seed)
 
 
-def serve_edua(edua: Edua, popularity: Array, config: CandidateModelConfig, seed: int = 0) -> CandidateModel:
-    """EDUA alone, with an index if the catalogue is large. popularity: as from `log_popularity`."""
-    tensors = _common_tensors(edua, popularity, config)
+def serve_edua(
+    edua: Edua, interactions: Interactions, config: CandidateModelConfig, seed: int = 0
+) -> CandidateModel:
+    """EDUA alone, with an index if the catalogue is large."""
+    tensors = _common_tensors(edua, log_popularity(interactions), config)
     if len(edua.item_points) >= config.index_from_items:
-        tensors |= {"index": build_index(edua.item_points, seed), "probes": np.array([config.index_probes])}
+        starts = interactions.user_starts
+        users = np.random.default_rng(seed).permutation(np.flatnonzero(np.diff(starts)))[:_INDEX_SAMPLE]
+        histories = spans(interactions.items.astype(np.int32), starts[users], starts[users + 1])
+        queries = edua.queries(*histories, np.full(len(users), -1))
+        index = build_index(edua.item_points, seed)
+        probes = probes_needed(edua.item_points, index, queries, config.index_recall)
+        tensors |= {"index": index, "probes": np.array([probes])}
     return CandidateModel(tensors)
 
 

@@ -12,6 +12,7 @@ from slatewise.models.retrieval_selection import cutoff, write_best
 _PRODUCTS_AT_ONCE = 1 << 20
 _TRAINING_POINTS_PER_LIST = 40
 _RESCORED_PER_RESULT = 3
+_FEWEST_PROBES, _MOST_PROBES = 4, 128
 
 
 class ExactSearch:
@@ -108,6 +109,24 @@ def build_index(points: Array, seed: int) -> Array:
     for first in range(0, len(vectors), 100_000):
         index.add(vectors[first : first + 100_000])
     return np.asarray(faiss.serialize_index(index))
+
+
+def probes_needed(points: Array, index_bytes: Array, queries: Array, recall: float) -> int:
+    """How many clusters to scan for `queries` (float32[n, width]) to find `recall` of their top 100."""
+
+    def top(search: ExactSearch | IndexedSearch) -> Array:
+        items = np.full((len(queries), 100), -1, np.int32)
+        no_exclusions = np.zeros(len(queries) + 1, np.int64), np.zeros(0, np.int32)
+        search.search(queries, *no_exclusions, items, np.zeros(items.shape, np.float32))
+        return items
+
+    best, indexed = top(ExactSearch(points)), IndexedSearch(points, index_bytes, _FEWEST_PROBES)
+    index = indexed.index
+    while index.nprobe < min(index.nlist, _MOST_PROBES):
+        if (best[:, :, None] == top(indexed)[:, None]).sum() >= recall * best.size:
+            break
+        index.nprobe = min(index.nprobe * 3 // 2, index.nlist, _MOST_PROBES)
+    return int(index.nprobe)
 
 
 @step

@@ -17,7 +17,7 @@ EDUA = EduaConfig(dimensions=8, negatives=64, epochs=10)
 CONFIGS = {
     "blend": CandidateModelConfig(edua=EDUA),
     "exact": CandidateModelConfig(edua=EDUA, kind="edua"),
-    "indexed": CandidateModelConfig(edua=EDUA, kind="edua", index_from_items=1_000, index_probes=16),
+    "indexed": CandidateModelConfig(edua=EDUA, kind="edua", index_from_items=1_000),
 }
 
 
