@@ -17,9 +17,12 @@ from slatewise.features.intents import (
     BUILT_IN_FAMILIES,
     CREATOR,
     FIXED_INTENTS,
+    REACH,
+    REACH_SHARES,
     SHORT,
     TOPIC,
     VISIT_LENGTH,
+    WIDEST_REACH,
     IntentsConfig,
 )
 from slatewise.features.keys import NO_KEY, find_slot, id_keys, table_mask
@@ -35,7 +38,10 @@ ITEM = np.dtype(
         ("end", "i4"),
         ("creator", "i4"),
         ("revision", "i4"),
-        ("model_item", "i4"),  # its number in the candidate model being served
+        # The next three come from the models being served.
+        ("model_item", "i4"),  # its number in the candidate model
+        ("popularity", "f4"),  # its share of recent viewing
+        ("reach", "i1"),  # its intent in that family, or UNKNOWN
         ("deleted", "?"),
     ],
     align=True,
@@ -44,7 +50,9 @@ TAG = np.dtype([("share", "f8"), ("intent", "i4"), ("family", "i4")])
 INTENT = np.dtype(
     [
         ("key", "i8"),
-        ("popularity", "f8"),  # its share of all viewing, from the intent model being served
+        # The next two come from the intent model being served.
+        ("popularity", "f4"),  # its share of all viewing
+        ("baseline", "f4"),  # what a prior may be divided by, or 0
         ("family", "i4"),
         ("size", "i4"),  # items not deleted
         # Scratch space for sparse sets. They sit here to share a cache line with the fields above.
@@ -53,6 +61,7 @@ INTENT = np.dtype(
     ]
 )
 
+_REACH_SHARES = np.array(list(REACH_SHARES.values()))
 # Terciles come from a histogram of durations, which does not depend on the order of items.
 _BINS_PER_OCTAVE, _DURATION_BINS = 8, 256
 
@@ -81,7 +90,9 @@ def _find_rows(table: Array, table_rows: Array, keys: Array, rows: Array) -> Non
 
 @step
 def intent_of(tag: Array, item: Array, length_cuts: Array) -> int:
-    """A tag's intent. Visit length is decided on use, because its cut points move."""
+    """A tag's intent, or UNKNOWN. Reach and visit length are decided on use, because they move."""
+    if tag["family"] == REACH:
+        return int(item["reach"])
     if tag["family"] != VISIT_LENGTH:
         return int(tag["intent"])
     return int(SHORT + (item["duration_s"] > length_cuts[0]) + (item["duration_s"] > length_cuts[1]))
@@ -89,7 +100,10 @@ def intent_of(tag: Array, item: Array, length_cuts: Array) -> int:
 
 @step
 def catalog_share(intents: Array, family_sizes: Array, intent: int) -> float:
+    """For the families whose tiers are cut to a plan, it is the planned share."""
     family = intents[intent]["family"]
+    if family == REACH:
+        return float(_REACH_SHARES[intent - WIDEST_REACH])
     return 1 / 3 if family == VISIT_LENGTH else float(intents[intent]["size"] / max(family_sizes[family], 1))
 
 
@@ -161,7 +175,7 @@ class Catalog:
 
     def describe(self, item: Item) -> Description:
         """Raises DeadLetterError for an item past a limit."""
-        tags: list[tuple[float, int, int]] = []
+        tags = [(1.0, WIDEST_REACH, REACH)]
         creator = self._number(CREATOR, item.creator_id) if item.creator_id else UNKNOWN
         if creator != UNKNOWN:
             tags.append((1.0, creator, CREATOR))
@@ -182,7 +196,7 @@ class Catalog:
         """Add or replace items, and return their rows as i4[distinct items]."""
         latest: dict[str, Description] = {}
         for description in descriptions:
-            if description.deleted and not description.tags:
+            if description.deleted and len(description.tags) == 1:
                 # A bare deletion keeps what was known, which users' histories still need.
                 known = latest.get(description.item_id) or self._known(description.item_id)
                 description = known._replace(deleted=True) if known else description
@@ -262,7 +276,7 @@ class Catalog:
         self.rows.update(zip(new_ids, range(first, len(self.ids)), strict=True))
         items = _with_room(self.arrays.items, len(self.ids))
         items["key"][first : len(self.ids)] = id_keys(new_ids)
-        items["model_item"][first : len(self.ids)] = UNKNOWN
+        items["model_item"][first : len(self.ids)] = items["reach"][first : len(self.ids)] = UNKNOWN
         table, table_rows = self.arrays.table, self.arrays.table_rows
         if (slots := table_mask(len(self.ids)) + 1) > len(table):
             table, table_rows, first = np.zeros(slots, np.int64), np.zeros(slots, np.int32), 0

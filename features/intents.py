@@ -6,11 +6,21 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from slatewise.features.config import Config
 
-BUILT_IN_FAMILIES = ("exploration", "creator", "visit_length", "topic")
-EXPLORATION, CREATOR, VISIT_LENGTH, TOPIC = range(4)
-MAX_FAMILIES = 12
+BUILT_IN_FAMILIES = ("exploration", "creator", "visit_length", "topic", "reach")
+EXPLORATION, CREATOR, VISIT_LENGTH, TOPIC, REACH = range(5)
+MAX_FAMILIES = 13
 #: How many of a family's likeliest intents are kept.
 TOP_INTENTS = 5
+
+#: Items from the most watched of late to the least, in tiers that each draw this share of all viewing.
+REACH_SHARES = {
+    "blockbuster": 0.05,
+    "hit": 0.07,
+    "popular": 0.13,
+    "known": 0.2,
+    "niche": 0.25,
+    "obscure": 0.3,
+}
 
 #: (family, name) of the intents numbered from 0. Creators, topics and attribute values follow them.
 FIXED_INTENTS = (
@@ -20,8 +30,9 @@ FIXED_INTENTS = (
     (VISIT_LENGTH, "medium"),
     (VISIT_LENGTH, "long"),
     (CREATOR, "another"),
+    *((REACH, name) for name in REACH_SHARES),
 )
-EXPLORE, FAMILIAR, SHORT, MEDIUM, LONG, ANOTHER_CREATOR = range(6)
+EXPLORE, FAMILIAR, SHORT, MEDIUM, LONG, ANOTHER_CREATOR, WIDEST_REACH = range(7)
 
 #: A history is summed four ways, from "the last watch or two" to "all alike": each watch weighs this much
 #: of the next one. Priors mix these four with an intent's share of the catalogue and of all viewing.

@@ -56,7 +56,9 @@ class Moments(NamedTuple):
 
     def take(self, events: Array) -> "Moments":
         histories = {"history_keys": self.history_keys, "history_rows": self.history_rows}
-        taken = {name: part.take(events, axis=0) for name, part in self._asdict().items() if name not in histories}
+        taken = {
+            name: part.take(events, axis=0) for name, part in self._asdict().items() if name not in histories
+        }
         return Moments(**taken, **histories)
 
 
@@ -90,6 +92,8 @@ def _label(
         tag = catalog.tags[t + scramble(seed) % siblings]
         t += siblings
         family, intent = tag["family"], intent_of(tag, item, catalog.length_cuts)
+        if intent == UNKNOWN:
+            continue
         slot = member_slot(tally.members, members, catalog.intents, intent)
         if family == CREATOR:
             moments.explored[e] = slot < 0

@@ -6,7 +6,7 @@ import numpy as np
 
 from slatewise.features.catalog import UNKNOWN, CatalogArrays
 from slatewise.features.compiled import Array, step
-from slatewise.features.intents import CREATOR, FLAT, LAST, RECENT, SLOW, TOPIC
+from slatewise.features.intents import CREATOR, FLAT, LAST, REACH, RECENT, SLOW, TOPIC, WIDEST_REACH
 from slatewise.features.keys import add_key, clear_table
 from slatewise.features.state import NEVER, UserState
 from slatewise.features.tally import Tally
@@ -55,6 +55,9 @@ CONTEXT_FEATURES = (
     "unseen_recent",
     "unseen_slow",
     "unseen_share",
+    "unseen_popularity",
+    "watched_popularity",
+    "mean_reach",
 )
 FEATURES = SESSION_FEATURES + DIVERSITY_FEATURES + CONTEXT_FEATURES
 #: All are float64, so that a batch is also a matrix. NaN stands for "not defined yet".
@@ -110,7 +113,7 @@ def _describe_tastes(
     tally: Tally, members: int, catalog: CatalogArrays, session_from: int, out: Array
 ) -> None:
     topics = creators = session_topics = session_creators = unseen = 0
-    entropy = unseen_last = unseen_recent = unseen_slow = 0.0
+    entropy = unseen_last = unseen_recent = unseen_slow = creators_popularity = reach = 0.0
     for slot in range(members):
         member = tally.members[slot]
         if member["family"] == TOPIC:
@@ -124,9 +127,19 @@ def _describe_tastes(
             # A creator with nothing left to watch cannot be returned to.
             left = max(catalog.intents[member["intent"]]["size"] - member["watches"], 0)
             unseen += left
+            creators_popularity += catalog.intents[member["intent"]]["popularity"]
             unseen_last += left * tally.weights[slot, LAST]
             unseen_recent += left * tally.weights[slot, RECENT]
             unseen_slow += left * tally.weights[slot, SLOW]
+        elif member["family"] == REACH:
+            reach += (
+                (member["intent"] - WIDEST_REACH) * tally.weights[slot, RECENT] / tally.totals[REACH, RECENT]
+            )
+    is_known = tally.totals[REACH, FLAT] > 0
+    out["unseen_popularity"] = max(creators_popularity - tally.popularity[0], 0.0) if is_known else np.nan
+    out["watched_popularity"], out["mean_reach"] = (
+        (tally.popularity[0], reach) if is_known else (np.nan, np.nan)
+    )
     out["history_topics"], out["history_creators"], out["topic_entropy"] = topics, creators, entropy
     out["distinct_topics"], out["distinct_creators"] = session_topics, session_creators
     out["unseen_last"], out["unseen_recent"], out["unseen_slow"] = unseen_last, unseen_recent, unseen_slow

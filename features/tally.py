@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slatewise.features.catalog import UNKNOWN, Catalog, CatalogArrays, intent_of
-from slatewise.features.compiled import Array, kernel, step
+from slatewise.features.compiled import Array, step
 from slatewise.features.intents import CREATOR, DECAYS, HORIZONS
 from slatewise.features.state import MAX_HISTORY
 
@@ -21,12 +21,13 @@ class Tally(NamedTuple):
     weights: Array  # f8[capacity, horizons]
     totals: Array  # f8[families, horizons]
     repeats: Array  # f8[horizons]: the weight of watches whose creator came earlier too
+    popularity: Array  # f8[1]: the items' own, summed
 
 
 def make_tally(catalog: Catalog) -> Tally:
     capacity, families = min(MAX_HISTORY * catalog.most_tags, catalog.intent_count), len(catalog.families)
     totals, repeats = np.empty((families, HORIZONS)), np.empty(HORIZONS)
-    return Tally(np.empty(capacity, MEMBER), np.empty((capacity, HORIZONS)), totals, repeats)
+    return Tally(np.empty(capacity, MEMBER), np.empty((capacity, HORIZONS)), totals, repeats, np.empty(1))
 
 
 @step
@@ -44,14 +45,18 @@ def count_intents(tally: Tally, catalog: CatalogArrays, rows: Array, start: int,
         tally.repeats[h] = 0.0
         for family in range(len(totals)):
             totals[family, h] = 0.0
-    count = 0
+    count, tally.popularity[0] = 0, 0.0
     for position in range(start, end):
         if rows[position] == UNKNOWN:
             continue
         item, age = catalog.items[np.uint32(rows[position])], np.uint32(end - 1 - position)
+        tally.popularity[0] += item["popularity"]
         for t in range(item["start"], item["end"]):
             tag = catalog.tags[np.uint32(t)]
-            intent = np.uint32(intent_of(tag, item, catalog.length_cuts))
+            found = intent_of(tag, item, catalog.length_cuts)
+            if found == UNKNOWN:
+                continue
+            intent = np.uint32(found)
             slot = catalog.intents[intent]["tally_slot"]
             if slot >= count or members[slot]["intent"] != intent:
                 slot = catalog.intents[intent]["tally_slot"] = np.uint32(count)

@@ -8,7 +8,7 @@ import numpy as np
 from slatewise.features.catalog import UNKNOWN, CatalogArrays, intent_of
 from slatewise.features.compiled import Array, step
 from slatewise.features.events import IGNORED
-from slatewise.features.intents import ANOTHER_CREATOR, CREATOR, EXPLORATION, EXPLORE, FAMILIAR
+from slatewise.features.intents import ANOTHER_CREATOR, CREATOR, EXPLORATION, EXPLORE, FAMILIAR, FIXED_INTENTS
 from slatewise.features.keys import add_key, clear_table
 from slatewise.features.moments import Moments
 from slatewise.features.tally import Tally, count_intents, member_slot
@@ -29,6 +29,7 @@ OPTIONS = np.dtype([("personal", "f8"), ("fresh_share", "f8"), ("exclude_watched
 
 #: The history length at which a user's percentile has half its effect.
 _HALF_TRUST_WATCHES = 10
+_FIXED_INTENTS = len(FIXED_INTENTS)
 
 
 class Workspace(NamedTuple):
@@ -102,7 +103,7 @@ def _align(count: int, policy: Array, catalog: CatalogArrays, taste: Taste, work
     """Give the pool each candidate's alignments, and each intent's prior. Returns the number of intents."""
     pool, rows, pool_intents, intents = work.pool, work.gathered.rows, work.pool_intents, catalog.intents
     # The fixed intents keep their numbers.
-    found, at = ANOTHER_CREATOR + 1, 0
+    found, at = _FIXED_INTENTS, np.uint64(0)
     for intent in range(found):
         pool_intents[intent] = intents[intent]["pool_slot"] = intent
     for j in range(count):
@@ -112,30 +113,29 @@ def _align(count: int, policy: Array, catalog: CatalogArrays, taste: Taste, work
         item = catalog.items[np.uint32(rows[j])]
         for t in range(item["start"], item["end"]):
             tag = catalog.tags[np.uint32(t)]
-            intent, is_new_creator = np.uint32(intent_of(tag, item, catalog.length_cuts)), False
+            known = intent_of(tag, item, catalog.length_cuts)
+            if known == UNKNOWN:
+                continue
+            intent, is_new_creator = np.uint32(known), False
             if tag["family"] == CREATOR:
                 is_new_creator = member_slot(taste.tally.members, taste.members, intents, intent) < 0
-                alignment, at = pool.alignments[np.uint64(at)], at + 1
+                alignment, at = pool.alignments[at], at + np.uint64(1)
                 alignment["intent"] = alignment["group"] = EXPLORE if is_new_creator else FAMILIAR
                 alignment["family"], alignment["share"] = EXPLORATION, 1.0
             # New creators are all one intent, and need numbers of their own only for slate rules.
-            slot = (
-                np.uint32(ANOTHER_CREATOR)
-                if is_new_creator and not policy["has_rules"]
-                else intents[intent]["pool_slot"]
-            )
-            if (policy["has_rules"] or not is_new_creator) and (
-                slot >= found or pool_intents[slot] != intent
-            ):
-                slot = intents[intent]["pool_slot"] = np.uint32(found)
-                pool_intents[slot], found = intent, found + 1
-            alignment, at = pool.alignments[np.uint64(at)], at + 1
+            slot = np.uint32(ANOTHER_CREATOR)
+            if policy["has_rules"] or not is_new_creator:
+                slot = intents[intent]["pool_slot"]
+                if slot >= found or pool_intents[slot] != intent:
+                    slot = intents[intent]["pool_slot"] = np.uint32(found)
+                    pool_intents[slot], found = intent, found + 1
+            alignment, at = pool.alignments[at], at + np.uint64(1)
             alignment["intent"] = ANOTHER_CREATOR if is_new_creator else slot
             alignment["group"], alignment["family"], alignment["share"] = slot, tag["family"], tag["share"]
     pool.starts[count] = at
     for slot in range(found):
         intent = pool_intents[slot]
-        pool.families[slot] = intents[intent]["family"]
+        pool.families[slot], pool.baselines[slot] = intents[intent]["family"], intents[intent]["baseline"]
         pool.priors[slot] = prior_of(intent, taste.explore, taste.scales, taste.tally, taste.members, catalog)
     return found
 

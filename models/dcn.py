@@ -15,7 +15,7 @@ from slatewise.features.profile import FEATURES
 from slatewise.models.priors import Heads
 
 _LOGGED = [name for name in FEATURES if name not in ("last_event_ms", "percentile", "hour", "weekday")]
-_OFTEN_MISSING = ("completion_ratio", "gap_before_s", "since_consumed_s", "last_item_s")
+_OFTEN_MISSING = ("completion_ratio", "gap_before_s", "since_consumed_s", "last_item_s", "mean_reach")
 _CYCLES = {"hour": 24, "weekday": 7}
 #: A model trained on other inputs is refused.
 INPUTS = (
@@ -29,8 +29,8 @@ _LOGGED_COLUMNS = [FEATURES.index(name) for name in _LOGGED]
 _MISSING_COLUMNS = [FEATURES.index(name) for name in _OFTEN_MISSING]
 _CYCLE_COLUMNS = [FEATURES.index(name) for name in _CYCLES]
 _RADIANS = np.array([2 * np.pi / period for period in _CYCLES.values()], np.float32)
-#: A share of the catalogue is tiny, and its logarithm is what matters.
-_MAGNIFY = np.array([1e4 if name == "unseen_share" else 1 for name in _LOGGED], np.float32)
+#: A share of the catalogue or of all viewing is tiny, and its logarithm is what matters.
+_MAGNIFY = np.array([1e4 if name.endswith(("_share", "_popularity")) else 1 for name in _LOGGED], np.float32)
 _LEAST_SPREAD, _MOST_DEVIATIONS = 0.2, 4.0
 _CROSS_LAYERS, _DEEP_WIDTHS = 2, (64, 32)
 #: Gives the components that the counts prior leaves out a start.
@@ -91,7 +91,9 @@ class DeepCrossNetwork(nn.Module):
     def standardise_like(self, inputs: Array) -> None:
         sample = np.ma.masked_invalid(inputs[:: max(len(inputs) // 100_000, 1)])
         self.center.copy_(torch.from_numpy(np.ma.filled(sample.mean(axis=0), 0)))
-        self.spread.copy_(torch.from_numpy(np.maximum(np.ma.filled(sample.std(axis=0), 1), _LEAST_SPREAD)))
+        # An input that never varied has taught nothing, so it is muted in case it varies later.
+        spread = np.ma.filled(sample.std(axis=0), 0)
+        self.spread.copy_(torch.from_numpy(np.where(spread > 1e-4, np.maximum(spread, _LEAST_SPREAD), 1e9)))
 
     def forward(
         self, inputs: Tensor, explore_anchor: Tensor, mixture_anchors: Tensor

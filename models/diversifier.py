@@ -2,16 +2,14 @@
 
 After Wang et al., "Beyond Item Dissimilarities: Diversifying by Intent in Recommender Systems" (KDD 2025),
 extended to several intent families at once. docs/algorithms.md has the formulas. This is the only
-selection loop: the engine calls `select`, and `diversify` wraps it for plain arrays.
+selection loop: the engine calls `select`, and dense.py wraps it for plain arrays.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from slatewise.features.compiled import Array, kernel, step
 from slatewise.features.intents import MAX_FAMILIES
@@ -20,6 +18,10 @@ from slatewise.models.slate_rules import RELAXATIONS, Limits, make_limits, mark_
 ScoreKind = Literal["relative", "logit", "probability"]
 SCORE_KINDS: tuple[ScoreKind, ...] = ("relative", "logit", "probability")
 _RELATIVE, _LOGIT, _PROBABILITY = range(3)
+
+Divisor = Literal["everyone", "mass", "nothing"]
+DIVISORS: tuple[Divisor, ...] = ("everyone", "mass", "nothing")
+_EVERYONE, _MASS, _NOTHING = range(3)
 
 _MASS_SMOOTHING = 0.02
 _MAX_PASS_PROBABILITY = 0.999
@@ -35,10 +37,12 @@ POLICY = np.dtype(
         ("gamma", "f8", MAX_FAMILIES),
         ("most", "i4", MAX_FAMILIES),  # items a group may have on the slate; 0 for any number
         ("spacing", "i4", MAX_FAMILIES),  # other items between two of one group
+        # False for a family that says how likely an item is, and that passing an item over says nothing about.
+        ("wanes", "u1", MAX_FAMILIES),
         ("satisfaction", "f8"),
         ("score_kind", "i4"),
         ("families", "i4"),
-        ("divide_by_mass", "?"),
+        ("divide_by", "i4"),
         ("has_rules", "?"),
     ],
     align=True,
@@ -52,6 +56,7 @@ class Pool(NamedTuple):
     starts: Array  # i4[candidates + 1], into `alignments`
     alignments: Array  # ALIGNMENT[...]; a candidate's are adjacent within each family
     priors: Array  # f8[intents]
+    baselines: Array  # f8[intents]: what to divide the prior by in place of its mass, or 0
     families: Array  # i4[intents]
 
 
@@ -117,7 +122,7 @@ def _prepare(pool: Pool, count: int, intents: int, policy: Array, strength: floa
     totals, families = scratch.totals, policy["families"]
     _to_relevance(pool.scores, count, policy["score_kind"], relevance)
     for f in range(families):
-        gamma = policy["gamma"][f] * strength
+        gamma = policy["gamma"][f] * (strength if policy["wanes"][f] else 1.0)
         totals[_EXPONENT, f] = gamma / (1.0 + gamma)
         totals[_VALUED_RELEVANCE, f] = totals[_VALUED_COUNT, f] = gains[intents + f] = 0.0
     for v in range(intents):
@@ -150,7 +155,11 @@ def _prepare(pool: Pool, count: int, intents: int, policy: Array, strength: floa
 
     for v in range(intents):
         belief = pool.priors[v]
-        if policy["divide_by_mass"] and total_relevance > 0:
+        if pool.baselines[v] > 0 and (
+            policy["divide_by"] == _EVERYONE or not policy["wanes"][pool.families[v]]
+        ):
+            belief /= pool.baselines[v]
+        elif policy["divide_by"] != _NOTHING and total_relevance > 0:
             belief /= mass[v] / total_relevance + _MASS_SMOOTHING
         scratch.beliefs[v] = max(belief, _LEAST_BELIEF)
         gains[v] = totals[_EXPONENT, pool.families[v]] * math.log(scratch.beliefs[v])
@@ -214,8 +223,9 @@ def _pass_over(pool: Pool, chosen: int, policy: Array, scratch: Scratch) -> None
     for t in range(pool.starts[chosen], pool.starts[chosen + 1]):
         v, f = pool.alignments[t]["intent"], pool.alignments[t]["family"]
         scratch.seen_beliefs[t] = scratch.beliefs[v]
-        scratch.beliefs[v] = max(scratch.beliefs[v] * remaining, _LEAST_BELIEF)
-        scratch.gains[v] = scratch.totals[_EXPONENT, f] * math.log(scratch.beliefs[v])
+        if policy["wanes"][f]:
+            scratch.beliefs[v] = max(scratch.beliefs[v] * remaining, _LEAST_BELIEF)
+            scratch.gains[v] = scratch.totals[_EXPONENT, f] * math.log(scratch.beliefs[v])
 
 
 @step
@@ -256,6 +266,7 @@ def select_slate(
     starts: Array,
     alignments: Array,
     priors: Array,
+    baselines: Array,
     families: Array,
     policies: Array,
     size: int,
@@ -263,57 +274,15 @@ def select_slate(
     """`select` for one pool, with its own scratch space. `policies` holds one POLICY record."""
     scratch = make_scratch(len(scores), len(alignments), len(priors), policies[0]["families"])
     slate = np.full(min(size, len(scores)), -1, np.int32)
-    pool = Pool(scores, starts, alignments, priors, families)
+    pool = Pool(scores, starts, alignments, priors, baselines, families)
     select(pool, len(scores), len(priors), policies[0], 1.0, scratch, slate, len(slate))
     return slate
 
 
-@dataclass(frozen=True)
-class Family:
-    """A set of intents, for `diversify`."""
-
-    alignment: Array  # [candidates, intents]; a row sums to 1, or to 0 for a candidate with no value
-    prior: Array  # [intents]
-    gamma: float
-
-
-def pack_pool(scores: ArrayLike, families: Sequence[Family]) -> Pool:
-    scores = np.ascontiguousarray(scores, np.float64)
-    if not np.isfinite(scores).all():
-        raise ValueError("scores must be finite")
-    dense = np.hstack([np.empty((len(scores), 0)), *(family.alignment for family in families)])
-    family_of = np.repeat(np.arange(len(families), dtype=np.int32), [len(f.prior) for f in families])
-    candidates, intents = np.nonzero(dense)
-    alignments = np.empty(len(intents), ALIGNMENT)
-    alignments["intent"] = alignments["group"] = intents
-    alignments["family"], alignments["share"] = family_of[intents], dense[candidates, intents]
-    starts = np.searchsorted(candidates, np.arange(len(scores) + 1)).astype(np.int32)
-    return Pool(scores, starts, alignments, np.concatenate([[], *(f.prior for f in families)]), family_of)
-
-
-def make_policy(
-    gammas: Sequence[float],
-    satisfaction: float = 0.5,
-    scores: ScoreKind = "relative",
-    divide_by_mass: bool = True,
-) -> Array:
-    """An array of one POLICY record, with no slate rules."""
+def make_policy(gammas: Sequence[float], satisfaction: float, scores: ScoreKind, divide_by: Divisor) -> Array:
+    """An array of one POLICY record, in which every family wanes, with no slate rules."""
     policy = np.zeros(1, POLICY)
-    policy["gamma"][0, : len(gammas)] = gammas
+    policy["gamma"][0, : len(gammas)], policy["wanes"] = gammas, True
     policy["families"], policy["satisfaction"] = len(gammas), satisfaction
-    policy["score_kind"], policy["divide_by_mass"] = SCORE_KINDS.index(scores), divide_by_mass
+    policy["score_kind"], policy["divide_by"] = SCORE_KINDS.index(scores), DIVISORS.index(divide_by)
     return policy
-
-
-def diversify(
-    scores: ArrayLike,
-    families: Sequence[Family],
-    size: int,
-    *,
-    satisfaction: float = 0.5,
-    score_kind: ScoreKind = "relative",
-    divide_by_mass: bool = True,
-) -> Array:
-    """The numbers of the `size` candidates to show, in order. `scores` has shape [candidates]."""
-    policy = make_policy([family.gamma for family in families], satisfaction, score_kind, divide_by_mass)
-    return select_slate(*pack_pool(scores, families), policy, size)

@@ -35,7 +35,17 @@ class Examples(NamedTuple):
 
 def example_columns(families: Sequence[str]) -> list[str]:
     of_families = [f"{kind}:{family}" for family in families for kind in ("evidence", "label", "shares")]
-    return [*FEATURES, *of_families, "user_key", "slate_key", "from_slate", "explored", "outcome", "time_ms"]
+    return [
+        *FEATURES,
+        *of_families,
+        "user_key",
+        "item_key",
+        "slate_key",
+        "from_slate",
+        "explored",
+        "outcome",
+        "time_ms",
+    ]
 
 
 def _first_match(keys: Array, wanted: Array) -> Array:

@@ -8,11 +8,11 @@ from pydantic import BaseModel, ValidationError
 
 from slatewise.features.compiled import Array
 from slatewise.features.intents import EXPLORATION
-from slatewise.features.keys import look_up
 from slatewise.features.profile import FEATURES
 from slatewise.models import diversity
 from slatewise.models.dcn import INPUTS, DeepCrossNetwork, to_anchors, to_inputs
 from slatewise.models.files import Manifest, RefusedModelError
+from slatewise.models.popularity import Popularity
 from slatewise.models.priors import Heads, heads_from_counts
 
 NETWORK = "network."
@@ -42,10 +42,8 @@ class IntentModel:
                 if name.startswith(NETWORK)
             }
             self.network.load_state_dict({name: torch.tensor(tensor) for name, tensor in weights.items()})
-            self._intent_keys, self._popularity = tensors["intent_keys"], np.append(tensors["popularity"], 0)
+            self.popularity = Popularity(*(tensors[name] for name in Popularity._fields)).checked()
             self._percentiles = tensors["percentiles"].reshape(diversity.TABLE_SHAPE)
-            if len(self._popularity) != len(self._intent_keys) + 1:
-                raise ValueError("popularity and intent_keys differ in length")
         except (ValidationError, RuntimeError, KeyError, ValueError) as error:
             raise RefusedModelError(f"{self.version} is not a whole intent model: {error}") from error
         self.length_cuts = details.length_cuts_s
@@ -69,8 +67,3 @@ class IntentModel:
 
     def percentiles(self, profiles: Array) -> Array:
         return diversity.percentiles(self._percentiles, profiles["sample_size"], profiles["score"])
-
-    def popularity(self, intent_keys: Array) -> Array:
-        """Each intent's share of all viewing in its family."""
-        shares: Array = self._popularity[look_up(self._intent_keys, intent_keys)]
-        return shares

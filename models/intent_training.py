@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from slatewise.features.catalog import Catalog
 from slatewise.features.compiled import Array
 from slatewise.features.events import CONSUMED
 from slatewise.features.intents import CREATOR, EXPLORATION
@@ -19,6 +20,7 @@ from slatewise.models.dcn import INPUTS, DeepCrossNetwork, to_anchors, to_inputs
 from slatewise.models.examples import Examples, log_losses, make_examples
 from slatewise.models.files import Contender, Manifest
 from slatewise.models.intent_model import NETWORK, IntentDetails, IntentModel
+from slatewise.models.popularity import measure_popularity
 from slatewise.models.priors import Heads, heads_from_counts
 
 _BATCH = 512
@@ -101,18 +103,18 @@ def _losses_of(model: IntentModel | None, examples: Examples) -> Array:
     if model is None:
         return log_losses(counts_heads(examples), examples, np.zeros(examples.label_keys.shape))
     heads = model.heads(examples.features, examples.evidence)
-    return log_losses(heads, examples, model.popularity(examples.label_keys))
+    return log_losses(heads, examples, model.popularity.shares(examples.label_keys))
 
 
 def train_intent_model(
     table: pa.Table,
-    families: Sequence[str],
-    length_cuts_s: tuple[float, float] | None,
+    catalog: Catalog,
     serving: IntentModel | None,
     new_watches: int,
     seed: int = 0,
 ) -> Contender | None:
     """None if there are too few examples. `new_watches` were logged since the last training."""
+    families = catalog.families
     examples = make_examples(table, families)
     if len(examples.rows) < _LEAST_EXAMPLES:
         return None
@@ -142,10 +144,15 @@ def train_intent_model(
 
     users, sizes, scores = (table[name].to_numpy()[is_watch] for name in ("user_key", "sample_size", "score"))
     tensors = {NETWORK + name: tensor.numpy() for name, tensor in network.state_dict().items()}
-    tensors |= {"intent_keys": intent_keys, "popularity": popularity}
+    tensors |= measure_popularity(
+        table["item_key"].to_numpy()[is_watch], intent_keys, popularity, catalog
+    )._asdict()
     tensors["percentiles"] = diversity.percentile_table(users, sizes, scores)
     details = IntentDetails(
-        inputs=INPUTS, families=tuple(families), served=tuple(families), length_cuts_s=length_cuts_s
+        inputs=INPUTS,
+        families=tuple(families),
+        served=tuple(families),
+        length_cuts_s=catalog.terciles() if catalog.has_durations else None,
     )
     manifest = Manifest(
         kind="intent",

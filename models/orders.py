@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from slatewise.features.compiled import Array
-from slatewise.features.intents import CREATOR, TOPIC
+from slatewise.features.intents import CREATOR, REACH, TOPIC
 from slatewise.features.messages import Request
 from slatewise.models.composing import OPTIONS
 from slatewise.models.diversifier import make_policy
@@ -26,8 +26,9 @@ class Variants:
 def _policies(config: SlatesConfig, families: Sequence[str]) -> Array:
     """POLICY[2]: for scores of our own making, and for a request's."""
     gammas = [config.gamma_of(family) for family in families]
-    ours = make_policy(gammas, config.satisfaction, "relative", config.divide_by_mass)
-    policies = np.append(ours, make_policy(gammas, config.satisfaction, config.scores, config.divide_by_mass))
+    ours = make_policy(gammas, config.satisfaction, "relative", config.divide_by)
+    policies = np.append(ours, make_policy(gammas, config.satisfaction, config.scores, config.divide_by))
+    policies["wanes"][:, REACH] = False
     policies["most"][:, [CREATOR, TOPIC]] = config.max_per_creator or 0, config.max_per_topic or 0
     policies["spacing"][:, [CREATOR, TOPIC]] = config.creator_spacing, config.topic_spacing
     policies["has_rules"] = policies["most"].any() or policies["spacing"].any()

@@ -109,7 +109,7 @@ def _make_workspace(catalog: Catalog, jobs: Array) -> Workspace:
     rows, origins, wishes, slate, starts = np.empty((5, candidates + 1), np.int32)
     scores, seen = np.empty(candidates), np.empty(table_mask(candidates + MAX_HISTORY) + 1, np.int64)
     pool = Pool(
-        scores, starts, np.empty(alignments, ALIGNMENT), np.empty(intents), np.empty(intents, np.int32)
+        scores, starts, np.empty(alignments, ALIGNMENT), *np.empty((2, intents)), np.empty(intents, np.int32)
     )
     return Workspace(
         make_tally(catalog),

@@ -40,26 +40,29 @@ class Serving:
 
     def swap(self, intent: "IntentModel | None", candidates: ServedCandidates | None) -> bool:
         """Call between batches. Returns whether the priors change."""
-        if candidates is not self.candidates:
-            self.candidates = candidates
+        priors_change, candidates_change = intent is not self.intent, candidates is not self.candidates
+        self.intent, self.candidates = intent, candidates
+        every_row = np.arange(len(self._catalog) if priors_change or candidates_change else 0)
+        if candidates_change:
             # One more entry, for the -1 that pads the model's results.
             self._catalog_rows = np.full(
                 len(candidates.item_keys) + 1 if candidates else 0, UNKNOWN, np.int32
             )
-            self._bind_items(np.arange(len(self._catalog)))
+            self._bind_candidates(every_row)
             self.fresh_postings = self.postings.unmodelled() if candidates else self.postings
-        if priors_change := intent is not self.intent:
-            self.intent, self._bound_intents = intent, 0
+        if priors_change:
             self._catalog.use_model_cuts(intent.length_cuts if intent else None)
-            self._bind_intents()
+            self._bound_intents = 0
+            self._bind_popularity(every_row)
         return priors_change
 
     def take_in(self, rows: Array) -> None:
         """Call with the rows that the catalogue just changed."""
-        self._bind_intents()
         self.postings.update(rows)
+        if self.intent:
+            self._bind_popularity(rows)
         if self.candidates:
-            self._bind_items(rows)
+            self._bind_candidates(rows)
             self.fresh_postings.update(rows)
 
     def predict(self, moments: Moments) -> Heads:
@@ -100,12 +103,19 @@ class Serving:
         first_event_ms = profiles["last_event_ms"] + 1000 * (profiles["idle_s"] - profiles["age_s"])
         return self.candidates.user_numbers(user_keys, first_event_ms)
 
-    def _bind_intents(self) -> None:
+    def _bind_popularity(self, rows: Array) -> None:
+        """Of these rows, and of the intents that are new since the last call."""
+        items, model = self._catalog.arrays.items, self.intent.popularity if self.intent else None
         intents = self._catalog.arrays.intents[self._bound_intents : self._catalog.intent_count]
-        intents["popularity"] = self.intent.popularity(intents["key"]) if self.intent else 0
+        intents["popularity"], intents["baseline"] = (
+            model.of_intents(intents["key"], intents["family"]) if model else (0, 0)
+        )
+        items["popularity"][rows], items["reach"][rows] = (
+            model.of_items(items["key"][rows]) if model else (0, UNKNOWN)
+        )
         self._bound_intents = self._catalog.intent_count
 
-    def _bind_items(self, rows: Array) -> None:
+    def _bind_candidates(self, rows: Array) -> None:
         items = self._catalog.arrays.items
         if self.candidates:
             numbers = items["model_item"][rows] = self.candidates.item_numbers(items["key"][rows])

@@ -10,7 +10,7 @@ from slatewise.features.config import Config
 from slatewise.features.keys import text_key
 from slatewise.features.messages import MAX_SLATE_SIZE, Position
 
-DEFAULT_WEIGHTS = {"exploration": 0.2, "creator": 0.1, "visit_length": 0.1, "topic": 1.0}
+DEFAULT_WEIGHTS = {"exploration": 0.2, "creator": 0.1, "visit_length": 0.1, "topic": 1.0, "reach": 0.3}
 CUSTOM_WEIGHT = 0.5
 
 _Count = Annotated[int, Field(ge=1, le=MAX_SLATE_SIZE)]
@@ -28,10 +28,10 @@ class SlatesConfig(Config):
     """How far a user's diversity percentile moves their gamma: by up to this share, either way."""
     scores: Literal["relative", "logit", "probability"] = "relative"
     """What a request's scores are: of any scale, logits, or calibrated probabilities."""
-    satisfaction: float = Field(0.5, gt=0, lt=1)
+    satisfaction: float = Field(0.7, gt=0, lt=1)
     """For relative scores: the chance that the best candidate satisfies a viewer whose intent it serves."""
-    divide_by_mass: bool = True
-    """Divide each prior by its intent's share of the relevance, so that the ranker's taste counts once."""
+    divide_by: Literal["everyone", "mass", "nothing"] = "everyone"
+    """What a prior is measured against: everyone's share of the intent, or its share of the candidates' relevance."""
     on_watch: bool = True
     """Send a slate after every consumed watch."""
     exclude_watched: bool = True

@@ -1,4 +1,4 @@
-"""One trial connection to a secured broker. The clients retry until their time is up, and then give no cause."""
+"""One trial connection to a secured broker. The clients retry until time is up, and then give no cause."""
 
 from contextlib import closing, suppress
 from typing import Any

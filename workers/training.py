@@ -143,10 +143,8 @@ class Training:
     def _train_intent(self, new_watches: int) -> Contender | None:
         from slatewise.models.intent_training import train_intent_model
 
-        families = self._catalog.families
-        table = self._log.newest(self._config.window, example_columns(families))
-        cuts = self._catalog.terciles() if self._catalog.has_durations else None
-        return train_intent_model(table, families, cuts, self._loader.intent, new_watches) if table else None
+        table = self._log.newest(self._config.window, example_columns(self._catalog.families))
+        return train_intent_model(table, self._catalog, self._loader.intent, new_watches) if table else None
 
     def _train_candidates(self, new_watches: int) -> Contender | None:
         schedule = self._config.candidates

@@ -18,7 +18,7 @@ CANDIDATES = 100
 TRADE_OFFS = {"MMR": (0.1, 0.2, 0.3, 0.4, 0.5, 0.7), "DPP": (0.3, 0.5, 0.6, 0.7, 0.8, 0.9)}
 HAS_PYVERSITY = find_spec("pyversity") is not None
 
-_EASE_ITEMS, _EASE_L2 = 4000, 200.0
+_EASE_ITEMS, _EASE_L2 = 4000, 500.0
 _RECENT_SHARE = 0.1
 #: Popularity ranks what EASE has nothing to say about.
 _POPULARITY_WEIGHT = 1e-5

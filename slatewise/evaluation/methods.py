@@ -37,7 +37,7 @@ def recipes(slates: SlatesConfig, families: Sequence[str], *, all_of_them: bool)
     if not all_of_them:
         return found
     # The paper's form: one family at a time, raw priors, and one gamma for everybody.
-    paper = plain.model_copy(update={"divide_by_mass": False, "personal": 0})
+    paper = plain.model_copy(update={"divide_by": "nothing", "personal": 0})
     for family in ("exploration", "topic"):
         weights = dict.fromkeys(families, 0) | {family: 1}
         found |= {
@@ -52,5 +52,6 @@ def recipes(slates: SlatesConfig, families: Sequence[str], *, all_of_them: bool)
     return found | {
         Method("counts in place of the model", is_ablation=True): Recipe(ours, uses_model=False),
         Method("without the per-user factor", is_ablation=True): changed(ours, personal=0),
-        Method("without dividing by mass", is_ablation=True): changed(ours, divide_by_mass=False),
+        Method("priors divided by mass", is_ablation=True): changed(ours, divide_by="mass"),
+        Method("priors not divided", is_ablation=True): changed(ours, divide_by="nothing"),
     }

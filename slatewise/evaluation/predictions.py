@@ -44,7 +44,9 @@ class Predictions:
             explored=moments.explored,
             label_keys=moments.label_keys,
             label_shares=moments.label_shares,
-            popularity=model.popularity(moments.label_keys) if model else np.zeros(moments.label_keys.shape),
+            popularity=model.popularity.shares(moments.label_keys)
+            if model
+            else np.zeros(moments.label_keys.shape),
         )
 
     def judge(self) -> list[FamilyQuality]:
