@@ -59,8 +59,7 @@ def run_worker(settings: Settings) -> None:
     stop, health = stop_on_signals(), Health(settings.worker.stall_timeout.total_seconds())
     health.serve(settings.http)
     fetch_guard.install()
-    engine, loader = make_engine(settings), make_model_loader(settings)
-    engine.serving.swap(loader.intent, loader.candidates)
+    engine = make_engine(settings)
 
     async def work(pipeline: Pipeline) -> None:
         await StreamWorker(settings, pipeline, Upkeep(settings, pipeline, loader), health).run(stop)
@@ -68,6 +67,8 @@ def run_worker(settings: Settings) -> None:
     while not stop.is_set():
         try:
             ensure_topics(settings, all_topic_names(settings))
+            loader = make_model_loader(settings)
+            engine.serving.swap(loader.intent, loader.candidates)
             pipeline = Pipeline(engine, make_store(settings), settings.store.cache_users)
             warm_up(engine)
             asyncio.new_event_loop().run_until_complete(work(pipeline))
