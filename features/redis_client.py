@@ -69,10 +69,11 @@ def connect(config: StoreConfig) -> Client:
     options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0)}
     options |= {"socket_timeout": config.timeout_s, "socket_connect_timeout": config.timeout_s}
     options |= server_options(config)
-    with as_rewind(), closing(Redis(**options | {"db": 0})) as node:
+    database = options.pop("db", 0)
+    with as_rewind(), closing(Redis(**options)) as node:
         if not server_info(node, "cluster").get("cluster_enabled"):
-            return Redis(**options)
-        if "db" in options:
+            return Redis(db=database, **options)
+        if database:
             raise SlatewiseError("store.url names a database, and a Redis Cluster has only number 0")
         return RedisCluster(**options)
 

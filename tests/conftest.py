@@ -6,6 +6,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 from hypothesis import HealthCheck, settings
 
+from slatewise.settings import make_settings
+from slatewise.simulator import Simulator, write_recording
+from slatewise.workers.assembly import make_memory_store
+from slatewise.workers.replay import Replay
 from tests.deployment import Deployment
 from tests.kafka_mock import MockCluster
 from tests.servers import NoidaBroker, RedisServer, missing
@@ -67,3 +71,18 @@ def on_full_broker(tmp_path):
     deployment.close()
     if broker:
         broker.close()
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A data directory whose models and feature log come from a replay of simulated viewers."""
+    folder, simulator = tmp_path_factory.mktemp("trained"), Simulator(seed=0, users=250)
+    recording = write_recording(
+        folder / "recording.jsonl", simulator.items + simulator.run(days=7, requests=False)
+    )
+    settings = make_settings(
+        {"data_dir": folder, "training.candidates.min_examples": 3000, "slates.on_watch": False}
+    )
+    with Replay(settings, store=make_memory_store(settings)) as replay:
+        replay.play_file(recording)
+    return folder

@@ -3,6 +3,7 @@
 import time
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 from pydantic import SecretStr
 
@@ -32,7 +33,8 @@ def request_token(url: str, client_id: str | None, secret: SecretStr | None, sco
     asker = (url, client_id, secret, scope)
     if asker in _granted and time.monotonic() < _granted[asker][1]:
         return _granted[asker][0].get_secret_value()
-    login = ((client_id or "").encode(), secret.get_secret_value().encode() if secret else b"")
+    # As bytes, since requests would send text in Latin-1.
+    login: Any = ((client_id or "").encode(), secret.get_secret_value().encode() if secret else b"")
     form = {"grant_type": "client_credentials", "scope": scope}
     try:
         response = requests.post(url, data=form, auth=login, timeout=_TIMEOUT_S)

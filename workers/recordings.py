@@ -20,6 +20,8 @@ from slatewise.features.messages import MAX_MESSAGE_BYTES
 Progress = Callable[[int], None]
 
 _BLOCK_BYTES = 1 << 20
+#: A file with a line this long is no recording, and may be a compression bomb.
+_MAX_LINE_BLOCKS = 128
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -39,8 +41,13 @@ def read_lines(path: Path, progress: Progress | None = None) -> Iterator[tuple[l
             if head.startswith(_BYTE_ORDER_MARKS):
                 raise SlatewiseError(f"{path} is UTF-16; save it as UTF-8")
             block, unfinished, first = head.removeprefix(codecs.BOM_UTF8), b"", 1
+            blocks_in_line = 0
             while block or unfinished:
                 *lines, unfinished = (unfinished + (block or b"\n")).split(b"\n")
+                if (blocks_in_line := 0 if lines else blocks_in_line + 1) > _MAX_LINE_BLOCKS:
+                    raise SlatewiseError(
+                        f"{path}: line {first} runs past {_MAX_LINE_BLOCKS} MiB; a message's limit is 1 MiB"
+                    )
                 unfinished = unfinished[: MAX_MESSAGE_BYTES + 2]
                 numbers = [number for number, line in enumerate(lines, first) if line and not line.isspace()]
                 if numbers:
