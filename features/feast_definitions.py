@@ -1,6 +1,6 @@
 """Our views as Feast definitions, and their registration.
 
-They are written into the repo as a file that needs no Slatewise, so that a later `feast apply` there keeps them.
+They are written into the repo as a file that needs no Slatewise, so that a later `feast apply` keeps them.
 """
 
 import runpy
@@ -114,15 +114,16 @@ def define(naming: Naming, entity: str, log: LogLocation | None, *, owns_entity:
 
 
 def register(store: "FeatureStore", naming: Naming, definitions: str, *, needs_tables: bool) -> None:
-    """Adds and updates, and never deletes. What is up to date is not written: a registry may have other writers."""
+    """Never deletes, and writes nothing that is up to date, since a registry may have other writers."""
     from feast import Entity, FeatureView
 
     path = store.repo_path / f"{naming.prefix}slatewise_views.py"
-    if not path.exists() or path.read_text("utf-8") != definitions:
+    if is_new := not path.exists() or path.read_text("utf-8") != definitions:
         path.write_text(definitions, "utf-8")
     defined = runpy.run_path(str(path)).values()
     views = [value for value in defined if isinstance(value, FeatureView)]
-    if not (empty := store.repo_path / _empty_file(naming)).exists():
+    empty = store.repo_path / _empty_file(naming)
+    if is_new or not empty.exists():
         pq.write_table(_empty_table([view for view in views if not view.ttl]), empty)
     registered = list(map(_outline, store.list_feature_views()))
     if needs_tables or any(_outline(view) not in registered for view in views):

@@ -28,7 +28,7 @@ def join_repo(repo: Path, store: StoreConfig, feast: FeastConfig, log: LogLocati
     _check_store_is_safe(_read_settings(repo / "feature_store.yaml"))
     from feast import FeatureStore
 
-    # In the repo, since workers that share it need not share a data dir. Nobody changes one that is read-only.
+    # The lock is in the repo, since workers that share it need not share a data dir.
     with FileLock(repo / ".slatewise.lock") if os.access(repo, os.W_OK) else nullcontext():
         theirs = FeatureStore(repo_path=str(repo))
         entity = next((entity for entity in theirs.list_entities() if entity.name == feast.entity), None)
@@ -68,7 +68,7 @@ def _check_store_is_safe(settings: dict[str, Any]) -> None:
     kind = online if isinstance(online, str) else online.get("type", "sqlite")
     if kind not in ("sqlite", "redis"):
         raise SlatewiseError(
-            f"the repo's online store is {kind!r}, which has no compare-and-set here: use sqlite or redis"
+            f"the repo's online store is {kind!r}; only sqlite and redis can be written safely"
         )
     if settings.get("entity_key_serialization_version", 3) != 3:
         raise SlatewiseError("the repo needs entity_key_serialization_version: 3")
@@ -86,13 +86,12 @@ def _check_views_fit(theirs: "FeatureStore", entity: "Entity | None", feast: Fea
     if not entity:
         return
     # An entity need not state its type, which then shows only in the views that use it.
-    columns = (
-        c for view in theirs.list_feature_views() if entity.name in view.entities for c in view.entity_columns
-    )
-    types = {entity.value_type, *(c.dtype.to_value_type() for c in columns if c.name == entity.join_key)}
+    views = [view for view in theirs.list_feature_views() if entity.name in view.entities]
+    keys = [column for view in views for column in view.entity_columns if column.name == entity.join_key]
+    types = {entity.value_type, *(key.dtype.to_value_type() for key in keys)}
     if others := {kind.name.lower() for kind in types} - {feast.entity_type, "unknown"}:
         raise SlatewiseError(
-            f"the repo's entity {entity.name!r} is of type {min(others)}, but feast.entity_type is {feast.entity_type}"
+            f"feast.entity_type is {feast.entity_type}, but {entity.name!r} is of type {min(others)}"
         )
 
 
@@ -108,5 +107,5 @@ def _open_redis(online: Any, naming: Naming, timeout_s: float) -> UserStore:
 
     timed = f"socket_timeout={timeout_s},socket_connect_timeout={timeout_s},{online.connection_string}"
     with as_rewind():
-        client = RedisOnlineStore()._get_client(online.model_copy(update={"connection_string": timed}))  # type: ignore[no-untyped-call]
+        client = RedisOnlineStore()._get_client(online.model_copy(update={"connection_string": timed}))
     return RedisStore(client, naming, online.key_ttl_seconds or 0)

@@ -73,12 +73,12 @@ def _set_up(repo: Path, online: dict[str, str], naming: Naming, definitions: str
 
 class _Dumper(yaml.SafeDumper):
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
-        """Feast fills in variables before it parses the file, and only a block takes any character as it is."""
+        """Feast fills in variables before it parses the file, and only a block takes any character."""
         return super().represent_scalar(tag, value, "|" if "${" in value else style)
 
 
 def _open_redis(store: StoreConfig, naming: Naming) -> tuple[UserStore, dict[str, str]]:
-    """Also gives the same server in Feast's settings. The password stays out of them: Feast fills in a variable."""
+    """Also gives the same server in Feast's settings, with a variable in place of the password."""
     from redis import RedisCluster
 
     from slatewise.features.redis_client import connect, server_options

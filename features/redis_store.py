@@ -1,6 +1,6 @@
 """Feast's Redis online store: one hash for each user, which all of the entity's views share.
 
-A batch is one script call to each shard. docs/operations.md says how a shard's lost writes are noticed.
+A batch is one script call to each shard. The script says how a shard's lost writes are noticed.
 """
 
 import re
@@ -90,7 +90,7 @@ class RedisStore(UserStore):
         rows = list(zip(keys, map(encoded.get, known_versions), strict=True))
         found: list[Stored | None] = [ABSENT] * len(keys)
         for shard, places in self._route(keys):
-            # A changed user is (number, version, state), an unchanged one minus their number, an absent one nothing.
+            # Changed: number, version, state. Unchanged: minus the number. Absent: nothing.
             reply = iter(shard.call("read", self._state_fields, [rows[place] for place in places]))
             for number in reply:
                 stored = Stored(decode_bytes(next(reply)), decode_bytes(next(reply))) if number > 0 else None
@@ -140,7 +140,7 @@ class RedisStore(UserStore):
                     page: Any = shard.client.scan(cursor, match=start + b"*" + end, count=_SCAN_PAGE)
                     cursor, keys = page[0], [key for key in page[1] if self._is_ours(key)]
                     for key in keys:
-                        pipeline.execute_command("HGET", key, self._state_fields[0])
+                        pipeline.execute_command("HGET", key, self._state_fields[0])  # type: ignore[no-untyped-call]
                     versions = zip(keys, pipeline.execute(), strict=True)
                 users = ((key.removesuffix(self._project), version) for key, version in versions if version)
                 yield {self.naming.user_id(key): decode_bytes(version) for key, version in users}
@@ -196,7 +196,7 @@ class RedisStore(UserStore):
         policy = server_info(client, "memory").get("maxmemory_policy", "")
         if policy.startswith(("allkeys", "volatile") if self._key_ttl_s else "allkeys"):
             raise SlatewiseError(
-                f"Redis is set to evict keys (maxmemory-policy {policy}), which would lose users: set noeviction"
+                f"Redis may evict keys (maxmemory-policy {policy}), which would lose users: set noeviction"
             )
         tag = next(tag for tag in count() if self._owner(tag) == number)
         return _Shard(client, tag, self._own_key(tag, f"calls:{secrets.token_hex(8)}"))

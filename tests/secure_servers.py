@@ -22,6 +22,10 @@ TOKEN = "token.hunter2.signed"
 KEY_PASSWORD = "key-hunter2"
 #: Every secret has this in it, in a form that quoting and escaping leave alone.
 TELLTALE = "hunter2"
+#: For a Redis user, as docs/security.md gives them.
+LEAST_RIGHTS = (
+    "~* +info +eval +get +set +hget +hgetall +hset +hdel +expire +scan +select +cluster|slots +command"
+)
 
 _SASL_HANDSHAKE, _API_VERSIONS, _SASL_AUTHENTICATE = 17, 18, 36
 _UNSUPPORTED_MECHANISM, _AUTHENTICATION_FAILED = 33, 58

@@ -4,14 +4,16 @@ from contextlib import ExitStack, closing
 from itertools import permutations
 
 import pytest
+import yaml
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 import slatewise
 from slatewise.features.errors import RewindError, SlatewiseError
 from slatewise.features.store import ABSENT, Writes, new_version
 from slatewise.workers.assembly import make_store
-from tests.helpers import NO_TRAINING, by_id, feast_features
+from tests.helpers import NO_TRAINING, by_id, feast_features, watch
 from tests.real_stores import replay_into, settings_for, simulated
+from tests.secure_servers import LEAST_RIGHTS
 from tests.servers import RedisServer, free_port, wait_for
 
 USERS = [f"user-{n}" for n in range(60)]
@@ -111,9 +113,25 @@ def test_a_replay_on_the_cluster_equals_one_on_sqlite(cluster, tmp_path):
     assert all(node.client.dbsize() > 5 for node in cluster.nodes[:3])
 
 
-def test_scanning_finds_the_users_of_every_shard(store):
-    write_all(store, b"one", 1)
-    assert sorted(user for page in store.scan() for user in page) == sorted(USERS)
+def test_a_user_with_the_least_rights_writes_and_scans_every_shard(cluster, tmp_path):
+    for node in cluster.nodes:
+        node.client.execute_command("ACL SETUSER", "worker", "on", ">secret", *LEAST_RIGHTS.split())
+    url = cluster.url.replace("//", "//worker:secret@")
+    with closing(make_store(settings_for(tmp_path, {"store.url": url}))) as store:
+        write_all(store, b"one", 1)
+        assert sorted(user for page in store.scan() for user in page) == sorted(USERS)
+
+
+def test_a_joined_repo_may_be_on_a_cluster(cluster, tmp_path):
+    online = {
+        "type": "redis",
+        "redis_type": "redis_cluster",
+        "connection_string": f"127.0.0.1:{cluster.nodes[0].port}",
+    }
+    theirs = {"project": "shop", "provider": "local", "registry": "registry.db", "online_store": online}
+    (tmp_path / "feature_store.yaml").write_text(yaml.safe_dump(theirs))
+    replay_into(tmp_path / "data", [watch(user, "i1") for user in USERS], {"feast.repo": tmp_path})
+    assert feast_features(tmp_path, USERS).keys() == set(USERS)
 
 
 def test_a_database_number_is_refused(cluster, tmp_path):
@@ -172,10 +190,13 @@ def test_offsets_survive_the_move_of_their_own_slots(cluster, store):
 
 
 @pytest.mark.broker
-def test_a_worker_loses_nothing_while_slots_move(cluster, store, deployment):
+def test_a_worker_expires_old_users_and_loses_nothing_while_slots_move(cluster, store, deployment):
     messages = simulated()
     expected, half = slatewise.replay(messages, NO_TRAINING), len(messages) // 2
-    worker = deployment.start(settings={"store.url": cluster.url}).wait_ready()
+    long_ago = bytes(len(new_version()))
+    store.write(Writes(USERS, [b""] * len(USERS), [b"old"] * len(USERS)), long_ago)
+    worker = deployment.start(settings={"store.url": cluster.url, "store.expire_after": "30 days"})
+    worker.wait_until(lambda: states(store) == {ABSENT.state})
     deployment.send(messages[:half])
     deployment.drain(worker)
 

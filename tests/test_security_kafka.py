@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 from aiokafka import AIOKafkaProducer
+from aiokafka.errors import KafkaConnectionError
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource
 
@@ -14,6 +15,7 @@ from slatewise.features.errors import RewindError, SlatewiseError
 from slatewise.settings import make_settings
 from slatewise.simulator import write_recording
 from slatewise.workers.reading import read_partitions
+from slatewise.workers.tailing import tail
 from slatewise.workers.topics import (
     MAX_DEAD_LETTER_BYTES,
     all_topic_names,
@@ -174,6 +176,8 @@ def test_a_token_url_that_fails_is_waited_for_and_one_that_refuses_is_not(secure
     endpoint.life_s = 0
     assert_both_clients_connect(kafka)
     endpoint.failure = 503
+    with pytest.raises(KafkaConnectionError):
+        asyncio.run(send_with_aiokafka(make_settings(dotted(kafka)).kafka))
     assert refusal(kafka).type is RewindError
 
 
@@ -214,7 +218,20 @@ def test_a_worker_on_sasl_ssl_uses_existing_topics_and_names_a_missing_one(
     worker.wait_until(lambda: worker.metric("slatewise_slates_total") == 5)
     worker.stop()
 
-    assert len(on_mock.run("tail", "--from-start", "--no-follow").stdout.splitlines()) == 5
+    assert (
+        len(
+            list(
+                tail(
+                    make_settings(on_mock.settings),
+                    dead_letters=False,
+                    user=None,
+                    from_start=True,
+                    follow=False,
+                )
+            )
+        )
+        == 5
+    )
     assert " WARNING " not in worker.log
     assert TELLTALE not in refused + published.stdout + published.stderr
     assert files_with_a_secret(on_mock.folder) == []

@@ -13,14 +13,10 @@ from slatewise.features.feast_repo import PASSWORD_VARIABLE
 from slatewise.workers.assembly import make_store
 from tests.helpers import NO_TRAINING, catalog, feast_features, forget, watch
 from tests.real_stores import replay_into, settings_for
-from tests.secure_servers import PASSWORD, TELLTALE, Certificates, files_with_a_secret
+from tests.secure_servers import LEAST_RIGHTS, PASSWORD, TELLTALE, Certificates, files_with_a_secret
 from tests.servers import RedisServer, free_port
 
 MESSAGES = [*catalog(), watch("ann", "i1"), watch("bob", "i2", 1), watch("ann", "i3", 2), forget("bob", 3)]
-#: As docs/security.md gives them.
-LEAST_RIGHTS = (
-    "~* +info +eval +get +set +hget +hgetall +hset +hdel +expire +scan +select +cluster|slots +command"
-)
 
 
 @pytest.fixture

@@ -216,7 +216,10 @@ def test_a_worker_joins_their_topics_and_their_repo_by_settings_alone(on_mock, m
             [[sources]]
             topic = "player-events"
             type = "watch"
-            fields = {{ user_id = "viewer.id", item_id = "play.videoId", timestamp = "sentAt", watch_s = "play.playedMs" }}
+            fields.user_id = "viewer.id"
+            fields.item_id = "play.videoId"
+            fields.timestamp = "sentAt"
+            fields.watch_s = "play.playedMs"
             units = {{ timestamp = "ms", watch_s = "ms" }}
             filter = {{ eventName = "play" }}
 
@@ -225,7 +228,10 @@ def test_a_worker_joins_their_topics_and_their_repo_by_settings_alone(on_mock, m
             type = "request"
             format = "avro"
             registry = {{ url = "{registry.url}" }}
-            fields = {{ user_id = "viewerId", timestamp = "at", request_id = "requestId", item_ids = "videoIds" }}
+            fields.user_id = "viewerId"
+            fields.timestamp = "at"
+            fields.request_id = "requestId"
+            fields.item_ids = "videoIds"
         """)
 
         def deliver(topic, values_by_user):

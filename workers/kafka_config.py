@@ -101,7 +101,7 @@ class KafkaConfig(Config):
     fetch_wait_ms: int = Field(100, ge=1)
     """The longest that a broker holds a fetch for which it has nothing."""
     assignment_delay_s: float = Field(0.5, ge=0)
-    """How long a group's leader gives the other members to ask for their partitions. librdkafka's mock needs it."""
+    """How long a group's leader waits for the others to ask for partitions. librdkafka's mock needs it."""
     trace_headers: tuple[str, ...] = ("traceparent", "tracestate", "baggage", "b3", "x-request-id")
     """The headers that pass from an event to its slate."""
     security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = "PLAINTEXT"
