@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -84,10 +85,13 @@ class NoidaBroker:
             str(port),
         ]
         self.process = subprocess.Popen(
-            [*command, "--data-dir", folder], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            [*command, "--data-dir", folder],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
         )
         wait_for(lambda: is_listening(port))
 
     def close(self):
-        self.process.kill()
+        os.killpg(self.process.pid, signal.SIGKILL)  # the command is a wrapper, and the broker its child
         self.process.wait()
