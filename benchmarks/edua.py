@@ -6,23 +6,31 @@ DIR holds train.csv and test.csv (user_id,item_id) and item_category.csv (item_i
 import argparse
 import csv
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import orjson
 import torch
 from scipy import sparse
 
 from slatewise.features.compiled import Array
+from slatewise.features.keys import id_keys
 from slatewise.models.candidate_model import CandidateModelConfig, train_candidate_model
-from slatewise.models.dense import Family, diversify
 from slatewise.models.ease import Ease
 from slatewise.models.edua import EduaConfig
+from slatewise.models.files import Manifest
 from slatewise.models.interactions import Interactions
+from slatewise.models.served_candidates import ServedCandidates, to_interactions
+from slatewise.settings import make_settings
+from slatewise.workers.assembly import make_memory_store
+from slatewise.workers.engine import Result
+from slatewise.workers.replay import Replay
 
 SLATE_SIZE = 10
-CANDIDATES = 100
 VALIDATION_SHARE = 0.1
 #: EDUA alone gets a larger network and more time than it does inside the blend.
 FULL_SIZE: dict[str, Any] = {
@@ -34,8 +42,6 @@ FULL_SIZE: dict[str, Any] = {
     "softness": 0.42,
     "learning_rate": 0.008,
 }
-#: The user's topic counts over each topic's share of relevance, or the same belief in every topic.
-PRIORS = ("history", "even")
 PARTS = ("adaptive_branch", "two_way", "diversity_relation")
 
 
@@ -77,29 +83,69 @@ def _group(pairs: Array, row_ids: Array, column_ids: Array) -> tuple[Array, Arra
     return np.searchsorted(rows[order], np.arange(len(row_ids) + 1)), columns[order].astype(np.int32)
 
 
-def ease_candidates(train: Interactions) -> tuple[Array, Array]:
+def ease_slates(train: Interactions) -> Array:
     scores = Ease.fit(train, l2=100).scores(train.user_starts, train.items)
     scores[train.edge_users(), train.items] = scores.min() - 1
-    items = np.argsort(-scores, axis=1)[:, :CANDIDATES]
-    return items, np.take_along_axis(scores, items, axis=1).clip(min=0)
+    return np.argsort(-scores, axis=1)[:, :SLATE_SIZE]
 
 
-def diversified(train: Interactions, items: Array, scores: Array, prior: str) -> Array:
-    """int[users, SLATE_SIZE]: the candidates (items, scores: [users, CANDIDATES]) by topic intents."""
-    topics = train.item_topics().toarray()
-    alignment = topics / np.maximum(topics.sum(axis=1, keepdims=True), 1)
-    counts = train.user_items() @ alignment + 2 * alignment.mean(axis=0)
-    slates = np.full((len(items), SLATE_SIZE), -1)
-    for user, found in enumerate(items >= 0):
-        candidates, relevance = items[user, found], scores[user, found]
-        if prior == "history":
-            family = Family(alignment[candidates], counts[user] / counts[user].sum(), gamma=1.5)
-            order = diversify(relevance, [family], SLATE_SIZE, divide_by="mass")
-        else:
-            family = Family(alignment[candidates], np.ones(topics.shape[1]), gamma=1.5)
-            order = diversify(relevance, [family], SLATE_SIZE, divide_by="nothing")
-        slates[user, : len(order)] = candidates[order]
-    return slates
+class Pipeline(Replay):
+    """The product itself, told the training data as a stream in random order, and then asked for each slate."""
+
+    def __init__(self, split: Split, folder: Path, seed: int) -> None:
+        self._split = split
+        self._slates: list[list[int]] = []
+        self._defaults = make_settings(
+            {"data_dir": folder, "slates.on_watch": False, "training.candidates.enabled": False}
+        )
+        super().__init__(self._defaults, self._keep, store=make_memory_store(self._defaults))
+        train = split.train
+        topics = np.split(train.topics, train.topic_starts[1:-1])
+        users, order = train.edge_users(), np.random.default_rng(seed).permutation(len(train.items))
+        self._send(
+            "items", ({"type": "item", "item_id": n, "topics": of.tolist()} for n, of in enumerate(topics))
+        )
+        pairs = zip(users[order].tolist(), train.items[order].tolist(), strict=True)
+        self._send(
+            "watches",
+            (
+                {"type": "watch", "user_id": u, "item_id": i, "timestamp": at}
+                for at, (u, i) in enumerate(pairs)
+            ),
+        )
+        self.train("intent")
+
+    def serve(self, config: CandidateModelConfig, seed: int) -> None:
+        """Trained here, since the trainer would take the stream's made-up order for a real one."""
+        train = self._split.train
+        users, items = (
+            id_keys([str(n) for n in numbers.tolist()]) for numbers in (train.edge_users(), train.items)
+        )
+        interactions, user_keys, item_keys = to_interactions(users, items, None, self.engine.catalog)
+        tensors = train_candidate_model(interactions, config, seed).tensors()
+        manifest = Manifest(
+            kind="candidates", examples=len(items), trained_until_ms=1 << 60, skewness=0, metrics={}
+        )
+        served = ServedCandidates(manifest, tensors | {"user_keys": user_keys, "item_keys": item_keys})
+        self.engine.serving.swap(self.loader.intent, served)
+
+    def slates(self) -> Array:
+        """int[users, SLATE_SIZE]. The history keeps 200 items, so the requests exclude the rest."""
+        train, self._slates = self._split.train, []
+        known = np.split(train.items, train.user_starts[1:-1])
+        head = {"type": "request", "timestamp": len(train.items)}
+        excluded = [items.tolist() if len(items) > self._defaults.state.history else None for items in known]
+        self._send(
+            "requests", (head | {"user_id": user, "exclude": items} for user, items in enumerate(excluded))
+        )
+        return np.array([slate + [-1] * (SLATE_SIZE - len(slate)) for slate in self._slates])
+
+    def _send(self, source: str, messages: Iterable[dict[str, Any]]) -> None:
+        lines = list(map(orjson.dumps, messages))
+        self.play(source, [(list(range(1, len(lines) + 1)), lines)])
+
+    def _keep(self, result: Result) -> None:
+        self._slates += [list(map(int, orjson.loads(slate.value)["item_ids"])) for slate in result.slates]
 
 
 def print_row(name: str, split: Split, slates: Array, seconds: float) -> None:
@@ -119,8 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--out", type=Path, help="write user_id,item_id rows, ten a user, best first")
-    parser.add_argument("--diversify", action="store_true", help="the default blend, then the diversifier")
-    parser.add_argument("--prior", choices=PRIORS, default="history", help="the topic beliefs behind --out")
+    parser.add_argument("--diversify", action="store_true", help="the product's whole default pipeline")
     parser.add_argument("--without", choices=PARTS, help="leave out one part of EDUA")
     parser.add_argument("--validation", action="store_true", help="judge on a held-out tenth of train.csv")
     parser.add_argument("--seed", type=int, default=0)
@@ -132,24 +177,22 @@ def main() -> None:
     settings = ({} if args.diversify else FULL_SIZE) | ({args.without: False} if args.without else {})
     config = CandidateModelConfig(kind="blend" if args.diversify else "edua", edua=EduaConfig(**settings))
 
-    def report(name: str, items: Array, scores: Array, seconds: float) -> Array:
-        slates = items[:, :SLATE_SIZE]
-        print_row(name, split, slates, seconds)
-        if args.diversify:
-            by_prior = {prior: diversified(train, items, scores, prior) for prior in PRIORS}
-            for prior, slates in by_prior.items():
-                print_row(f"{name}, diversified, {prior} prior", split, slates, seconds)
-            return by_prior[args.prior]
-        return slates
-
     print(f"{'':44}{'Recall@10':>10}{'ILD':>8}{'F':>8}{'train, s':>10}")
     began = time.perf_counter()
-    report("EASE", *ease_candidates(train), time.perf_counter() - began)
+    print_row("EASE", split, ease_slates(train), time.perf_counter() - began)
     began = time.perf_counter()
-    model = train_candidate_model(train, config, args.seed)
-    seconds = time.perf_counter() - began
-    candidates = model.retrieve(train.user_starts, train.items, np.arange(train.n_users), CANDIDATES)
-    slates = report(config.kind + (f" without {args.without}" if args.without else ""), *candidates, seconds)
+    if args.diversify:
+        with TemporaryDirectory() as folder, Pipeline(split, Path(folder), args.seed) as pipeline:
+            pipeline.serve(config, args.seed)
+            name, seconds, slates = "the default pipeline", time.perf_counter() - began, pipeline.slates()
+    else:
+        model = train_candidate_model(train, config, args.seed)
+        name, seconds = (
+            "EDUA" + (f" without {args.without}" if args.without else ""),
+            time.perf_counter() - began,
+        )
+        slates, _ = model.retrieve(train.user_starts, train.items, np.arange(train.n_users), SLATE_SIZE)
+    print_row(name, split, slates, seconds)
 
     if args.out:
         with args.out.open("w", newline="") as file:

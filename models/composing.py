@@ -15,6 +15,7 @@ from slatewise.features.tally import Tally, count_intents, member_slot
 from slatewise.models.diversifier import Pool, Scratch, select
 from slatewise.models.gathering import (
     FROM_REQUEST,
+    MADE_SCORES,
     Gathered,
     Supply,
     Taste,
@@ -85,7 +86,7 @@ def _gather(
         count = add_named(supply, job["start"], job["excluded_start"], catalog, mask, out, pins)
         for j in range(pins, count):
             out.wishes[j] = -1
-            if not job["is_scored"]:
+            if job["scoring"] == MADE_SCORES:
                 out.scores[j] = 1 / math.log2(j - pins + 2)
     else:
         count = add_built_in(job, supply, options["fresh_share"], catalog, taste, mask, out, pins)
@@ -156,7 +157,7 @@ def compose(
 ) -> None:
     """Rank the intents of moments `first` to `end`, and build the slates of `jobs`, JOB[...] in their order.
 
-    `policies` is POLICY[variants, 2]: for scores of our own making, and for a request's.
+    `policies` is POLICY[variants, 3], by where the scores come from.
     """
     next_job = written = 0
     for e in range(first, end):
@@ -169,7 +170,7 @@ def compose(
         if next_job == len(jobs) or jobs[next_job]["event"] != e:
             continue
         job = jobs[next_job]
-        policy, option = policies[job["variant"], job["is_scored"]], options[job["variant"]]
+        policy, option = policies[job["variant"], job["scoring"]], options[job["variant"]]
         taste = Taste(heads.explore[e], work.scales, work.tally, members, out.tops[e])
         count = work.counts[0] = _gather(
             job, option, supply, moments.history_keys, span, catalog, taste, work.gathered

@@ -40,6 +40,7 @@ POLICY = np.dtype(
         # False for a family that says how likely an item is, and that passing an item over says nothing about.
         ("wanes", "u1", MAX_FAMILIES),
         ("satisfaction", "f8"),
+        ("prior_power", "f8"),  # on each first belief
         ("score_kind", "i4"),
         ("families", "i4"),
         ("divide_by", "i4"),
@@ -161,6 +162,8 @@ def _prepare(pool: Pool, count: int, intents: int, policy: Array, strength: floa
             belief /= pool.baselines[v]
         elif policy["divide_by"] != _NOTHING and total_relevance > 0:
             belief /= mass[v] / total_relevance + _MASS_SMOOTHING
+        if policy["prior_power"] != 1:
+            belief **= policy["prior_power"]
         scratch.beliefs[v] = max(belief, _LEAST_BELIEF)
         gains[v] = totals[_EXPONENT, pool.families[v]] * math.log(scratch.beliefs[v])
     return bool(valued < count * families)
@@ -216,10 +219,12 @@ def _best_candidate(pool: Pool, count: int, policy: Array, relaxed: int, scratch
 
 
 @step
-def _pass_over(pool: Pool, chosen: int, policy: Array, scratch: Scratch) -> None:
+def _pass_over(pool: Pool, chosen: int, policy: Array, strength: float, scratch: Scratch) -> None:
     """Suppose the viewer passes over the chosen item: each intent it serves becomes less likely."""
     scale = policy["satisfaction"] if policy["score_kind"] == _RELATIVE else 1.0
     remaining = 1.0 - min(scale * scratch.relevance[chosen], _MAX_PASS_PROBABILITY)
+    if strength != 1:
+        remaining **= strength
     for t in range(pool.starts[chosen], pool.starts[chosen + 1]):
         v, f = pool.alignments[t]["intent"], pool.alignments[t]["family"]
         scratch.seen_beliefs[t] = scratch.beliefs[v]
@@ -241,7 +246,7 @@ def select(
 ) -> None:
     """Fill `slate[:size]` with candidate numbers, where `size <= count`. Entries not -1 on entry are pinned.
 
-    `policy` is one POLICY record, and `strength` the user's factor on every gamma.
+    `policy` is one POLICY record, and `strength` the user's factor on gamma and on how fast beliefs wane.
     """
     any_lacks_a_family = _prepare(pool, count, intents, policy, strength, scratch)
     for position in range(size):
@@ -257,7 +262,7 @@ def select(
                 break
             slate[position] = _best_candidate(pool, count, policy, relaxed, scratch)
         scratch.bound[slate[position]] = _TAKEN
-        _pass_over(pool, slate[position], policy, scratch)
+        _pass_over(pool, slate[position], policy, strength, scratch)
 
 
 @kernel
@@ -283,6 +288,6 @@ def make_policy(gammas: Sequence[float], satisfaction: float, scores: ScoreKind,
     """An array of one POLICY record, in which every family wanes, with no slate rules."""
     policy = np.zeros(1, POLICY)
     policy["gamma"][0, : len(gammas)], policy["wanes"] = gammas, True
-    policy["families"], policy["satisfaction"] = len(gammas), satisfaction
+    policy["families"], policy["satisfaction"], policy["prior_power"] = len(gammas), satisfaction, 1
     policy["score_kind"], policy["divide_by"] = SCORE_KINDS.index(scores), DIVISORS.index(divide_by)
     return policy

@@ -14,6 +14,8 @@ from slatewise.models.priors import prior_of
 
 SOURCES = ("request", "model", "catalog")
 FROM_REQUEST, FROM_MODEL, FROM_CATALOG = range(3)
+#: Scores are made from ranks or tastes, given by a request, or the candidate model's.
+MADE_SCORES, GIVEN_SCORES, MODEL_SCORES = range(3)
 
 #: One slate to build. Its ids lie together in `Supply.keys`: candidates, then excluded ones, then pins.
 JOB = np.dtype(
@@ -27,7 +29,7 @@ JOB = np.dtype(
         ("excluded_start", "i8"),
         ("pins_start", "i8"),
         ("end", "i8"),
-        ("is_scored", "i8"),
+        ("scoring", "i8"),
         ("wanted", "i8"),  # built-in candidates
         ("retrieval", "i8"),  # its row of `Supply.model_rows`
     ]
@@ -92,14 +94,19 @@ def _draw_for_taste(
 ) -> int:
     """Fill up to `wanted` from the user's creators and topics, then from anywhere, scored up to `scale`."""
     count, room = first, wanted - first
-    for turn in range(_CREATORS_DRAWN + TOP_INTENTS + 1):
+    # With room for only a few, the seed says which list goes first, so that each has its chance.
+    turns = _CREATORS_DRAWN + TOP_INTENTS + 1
+    first_turn = scramble(~seed) % turns if room < turns else 0
+    for attempt in range(turns):
+        turn = (first_turn + attempt) % turns
         if turn < _CREATORS_DRAWN:
             intent, quota = taste.tops[CREATOR, turn]["intent"], max(room // 15, 1)
-        elif turn < _CREATORS_DRAWN + TOP_INTENTS:
+        elif turn < turns - 1:
             intent, quota = taste.tops[TOPIC, turn - _CREATORS_DRAWN]["intent"], max(room // 8, 1)
         else:
             intent, quota = EVERYTHING, room
-        if intent != EVERYTHING or turn == _CREATORS_DRAWN + TOP_INTENTS:
+        # A user may have fewer likely intents than there are turns.
+        if intent >= 0 or turn == turns - 1:
             count = draw(
                 postings, catalog, intent, seed, out.seen, mask, out.rows, count, min(count + quota, wanted)
             )

@@ -10,7 +10,7 @@ from slatewise.features.intents import CREATOR, REACH, TOPIC
 from slatewise.features.messages import Request
 from slatewise.models.composing import OPTIONS
 from slatewise.models.diversifier import make_policy
-from slatewise.models.gathering import FROM_REQUEST
+from slatewise.models.gathering import FROM_MODEL, FROM_REQUEST, GIVEN_SCORES, MADE_SCORES, MODEL_SCORES
 from slatewise.models.slate_config import SlatesConfig
 
 
@@ -24,10 +24,12 @@ class Variants:
 
 
 def _policies(config: SlatesConfig, families: Sequence[str]) -> Array:
-    """POLICY[2]: for scores of our own making, and for a request's."""
+    """POLICY[3], by where the scores come from."""
     gammas = [config.gamma_of(family) for family in families]
-    ours = make_policy(gammas, config.satisfaction, "relative", config.divide_by)
-    policies = np.append(ours, make_policy(gammas, config.satisfaction, config.scores, config.divide_by))
+    policies = np.repeat(make_policy(gammas, config.satisfaction, "relative", config.divide_by), 3)
+    policies[GIVEN_SCORES] = make_policy(gammas, config.satisfaction, config.scores, config.divide_by)[0]
+    policies["prior_power"][MODEL_SCORES] = config.model_prior_weight
+    policies["satisfaction"][MODEL_SCORES] = config.model_satisfaction
     policies["wanes"][:, REACH] = False
     policies["most"][:, [CREATOR, TOPIC]] = config.max_per_creator or 0, config.max_per_topic or 0
     policies["spacing"][:, [CREATOR, TOPIC]] = config.creator_spacing, config.topic_spacing
@@ -47,12 +49,13 @@ class Orders:
 
     def add(self, event: int, variant: int, seed: int, request: Request | None) -> None:
         config, ids = self.variants.configs[variant], self.ids
-        size, source, is_scored, pins = config.size, self._built_in_source, False, config.pins
+        size, source, pins = config.size, self._built_in_source, config.pins
+        scoring = MODEL_SCORES if source == FROM_MODEL else MADE_SCORES
         start = excluded_start = len(ids)
         if request:
             size = size if request.size is None else request.size
             if request.item_ids is not None:
-                source, is_scored = FROM_REQUEST, request.scores is not None
+                source, scoring = FROM_REQUEST, MADE_SCORES if request.scores is None else GIVEN_SCORES
                 ids += request.item_ids
                 self.values.fromlist(request.scores or [])
                 excluded_start = len(ids)
@@ -67,4 +70,4 @@ class Orders:
             self.values.extend(pins.values())
         wanted = 0 if source == FROM_REQUEST else max(config.candidates, 2 * size)
         spans = start, excluded_start, pins_start, len(ids)
-        self.jobs.append((event, size, variant, source, seed, *spans, is_scored, wanted, 0))
+        self.jobs.append((event, size, variant, source, seed, *spans, scoring, wanted, 0))

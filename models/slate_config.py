@@ -10,7 +10,7 @@ from slatewise.features.config import Config
 from slatewise.features.keys import text_key
 from slatewise.features.messages import MAX_SLATE_SIZE, Position
 
-DEFAULT_WEIGHTS = {"exploration": 0.2, "creator": 0.1, "visit_length": 0.1, "topic": 1.0, "reach": 0.3}
+DEFAULT_WEIGHTS = {"exploration": 0.1, "creator": 0.1, "visit_length": 0.05, "topic": 1.0, "reach": 0.4}
 CUSTOM_WEIGHT = 0.5
 
 _Count = Annotated[int, Field(ge=1, le=MAX_SLATE_SIZE)]
@@ -25,7 +25,7 @@ class SlatesConfig(Config):
     weights: dict[str, Annotated[float, Field(ge=0, le=1e6)]] = DEFAULT_WEIGHTS
     """Each family's multiple of gamma. One that is left out keeps its default, and a custom one has 0.5."""
     personal: float = Field(0.5, ge=0, le=1)
-    """How far a user's diversity percentile moves their gamma: by up to this share, either way."""
+    """How far a user's diversity percentile moves their diversification: by up to this share, either way."""
     scores: Literal["relative", "logit", "probability"] = "relative"
     """What a request's scores are: of any scale, logits, or calibrated probabilities."""
     satisfaction: float = Field(0.7, gt=0, lt=1)
@@ -38,6 +38,10 @@ class SlatesConfig(Config):
     """Leave out the items in the user's retained history."""
     candidates: int = Field(60, ge=1, le=2000)
     """Built-in candidates for a slate; at least twice its size."""
+    model_prior_weight: float = Field(0.2, ge=0, le=1)
+    """How much priors count for the candidate model's items, whose scores already reflect the same history."""
+    model_satisfaction: float = Field(0.4, gt=0, lt=1)
+    """`satisfaction`, for the candidate model's items."""
     fresh_share: float = Field(0.05, ge=0, le=1)
     """Of the places on a slate from the candidate model, the share kept for items that it does not know."""
     max_per_creator: _Count | None = None

@@ -67,6 +67,7 @@ def on_full_broker(tmp_path):
     """A deployment on a broker with CreateTopics and transactions."""
     broker = None if os.environ.get("SLATEWISE_TEST_KAFKA") else NoidaBroker(tmp_path / "broker")
     deployment = Deployment(broker.address if broker else os.environ["SLATEWISE_TEST_KAFKA"], tmp_path)
+    deployment.settings["kafka.session_timeout_s"] = 6  # the least that Kafka allows by default
     yield deployment
     deployment.close()
     if broker:

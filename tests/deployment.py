@@ -102,7 +102,13 @@ class Deployment:
             **(settings or {}),
         }
         self._client = {"bootstrap.servers": address, "log_level": 0}
-        self.producer = self.make_producer()
+        self.producer, self._watcher = self.make_producer(), None
+
+    def reconnect(self):
+        """New clients, since the old ones back off for long after the broker was away."""
+        if self._watcher is not None:
+            self._watcher.close()
+        self.producer, self._watcher = self.make_producer(), None
 
     @property
     def data_dir(self):
@@ -174,8 +180,7 @@ class Deployment:
 
     def lag(self, *topics):
         """Records that the group has not committed."""
-        if not hasattr(self, "_watcher"):
-            self._watcher = self._consumer()
+        self._watcher = self._consumer() if self._watcher is None else self._watcher
         partitions = [partition for topic in topics or ("events",) for partition in self._partitions(topic)]
         ends = [self._watcher.get_watermark_offsets(partition, 30) for partition in partitions]
         commits = self._watcher.committed(partitions, 30)
@@ -192,5 +197,5 @@ class Deployment:
                 # `up` has children of its own, which only SIGTERM reaches.
                 service.process.terminate() if service.process.args[1] == "up" else service.process.kill()
             service.process.wait()
-        if hasattr(self, "_watcher"):
+        if self._watcher is not None:
             self._watcher.close()

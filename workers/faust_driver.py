@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 import faust
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
-from aiokafka.errors import KafkaError
+from aiokafka.errors import GroupAuthorizationFailedError, InvalidSessionTimeoutError, KafkaError
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, ConsumerMessage
 
-from slatewise.features.errors import RewindError
+from slatewise.features.errors import RewindError, SlatewiseError
 from slatewise.workers.kafka_config import KafkaConfig
 
 _Result = TypeVar("_Result")
@@ -85,7 +85,9 @@ class Consumer(driver.Consumer):
 
     async def call(self, function: Callable[[AIOKafkaConsumer], Coroutine[Any, Any, _Result]]) -> _Result:
         """Run a coroutine on the client, in the client's thread."""
-        call = asyncio.run_coroutine_threadsafe(function(self._thread._ensure_consumer()), self._thread.thread_loop)
+        call = asyncio.run_coroutine_threadsafe(
+            function(self._thread._ensure_consumer()), self._thread.thread_loop
+        )
         try:
             return await asyncio.wrap_future(call)
         except (KafkaError, TimeoutError) as error:
@@ -100,6 +102,21 @@ class Consumer(driver.Consumer):
                 self.positioned_epoch = epoch
 
         await self.call(seek)
+
+    async def check_joining(self) -> None:
+        """The client keeps a failed join to itself until it is polled, which Faust does only once it has joined."""
+
+        async def check(client: AIOKafkaConsumer) -> None:
+            try:
+                client._coordinator.check_errors()
+            except InvalidSessionTimeoutError:
+                raise SlatewiseError("the broker does not allow this kafka.session_timeout_s") from None
+            except GroupAuthorizationFailedError:
+                raise SlatewiseError(
+                    "the broker does not let us join the group that kafka.group names"
+                ) from None
+
+        await self.call(check)
 
     async def _poll(self, client: AIOKafkaConsumer) -> Fetch | None:
         epoch, partitions = self.epoch, client.assignment()
@@ -121,7 +138,7 @@ class Consumer(driver.Consumer):
         try:
             fetch = await self.call(self._poll)
         except RewindError as error:
-            self.log.warning("%s", error)
+            self.log.error("%s", error)
             self.invalidate()
             await asyncio.sleep(1)
             fetch = None
@@ -132,7 +149,19 @@ class Consumer(driver.Consumer):
         self._events += 1
         generation = self.app.consumer_generation_id
         return ConsumerMessage(
-            tp.topic, tp.partition, self._events, 0, 0, None, None, record, None, 0, 0, tp, generation_id=generation
+            tp.topic,
+            tp.partition,
+            self._events,
+            0,
+            0,
+            None,
+            None,
+            record,
+            None,
+            0,
+            0,
+            tp,
+            generation_id=generation,
         )
 
     def _new_consumer_thread(self) -> driver.AIOKafkaConsumerThread:
@@ -175,7 +204,9 @@ class _Boot(faust.App.BootStrategy):  # type: ignore[name-defined, misc]
 class App(faust.App):
     BootStrategy = _Boot
 
-    def __init__(self, kafka: KafkaConfig, topics: Sequence[str], handle: Callable[[Fetch], Awaitable[None]]) -> None:
+    def __init__(
+        self, kafka: KafkaConfig, topics: Sequence[str], handle: Callable[[Fetch], Awaitable[None]]
+    ) -> None:
         """`handle` must not raise: Faust would restart the agent, and carry on."""
         self.kafka = kafka
         super().__init__(

@@ -22,11 +22,15 @@ def set_up_logging(config: LoggingConfig) -> None:
     text = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
     handler.setFormatter(_JsonFormatter() if config.format == "json" else text)
     # Libraries stay at warnings whatever the level, since their debug messages may hold credentials.
-    logging.basicConfig(level=max(logging.WARNING, logging.getLevelNamesMapping()[config.level]), handlers=[handler], force=True)
+    logging.basicConfig(
+        level=max(logging.WARNING, logging.getLevelNamesMapping()[config.level]),
+        handlers=[handler],
+        force=True,
+    )
     logging.getLogger("slatewise").setLevel(config.level)
     logging.captureWarnings(True)
     # Faust warns of things that we do on purpose: no topic declared, and timers that wait for a batch.
-    for name in ("faust", "mode"):
+    for name in ("faust", "mode", "slatewise.workers.faust_driver"):
         logging.getLogger(name).setLevel(logging.ERROR)
     for name in ("aiokafka.consumer.group_coordinator", "kafka"):
         logging.getLogger(name).setLevel(logging.ERROR)
