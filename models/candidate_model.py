@@ -30,7 +30,7 @@ class CandidateModelConfig(Config):
     """`blend` weighs EDUA with item-to-item links, topics and recent popularity. `edua` is EDUA alone."""
     edua: EduaConfig = EduaConfig()
     """EDUA's size and training, for either kind."""
-    sharpness: float = Field(1.0, gt=0, le=100)
+    sharpness: float = Field(0.55, gt=0, le=100)
     """Relevance is the model's odds to this power. Lower leaves the diversifier more room."""
     shortlist: int = Field(160, ge=16, le=4_096)
     """How many items the blend ranks for a user, or more if more are asked for."""

@@ -36,9 +36,9 @@ class SlatesConfig(Config):
     """Send a slate after every consumed watch."""
     exclude_watched: bool = True
     """Leave out the items in the user's retained history."""
-    candidates: int = Field(60, ge=1, le=2000)
+    candidates: int = Field(80, ge=1, le=2000)
     """Built-in candidates for a slate; at least twice its size."""
-    model_prior_weight: float = Field(0.2, ge=0, le=1)
+    model_prior_weight: float = Field(0.1, ge=0, le=1)
     """How much priors count for the candidate model's items, whose scores already reflect the same history."""
     model_satisfaction: float = Field(0.4, gt=0, lt=1)
     """`satisfaction`, for the candidate model's items."""

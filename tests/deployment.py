@@ -68,7 +68,7 @@ class Service:
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
-    def wait_until(self, condition, timeout=120):
+    def wait_until(self, condition, timeout=90):
         def check():
             assert self.process.poll() is None, self.log
             return condition()

@@ -145,8 +145,13 @@ class Chaos:
     def refuse_sends(self):
         rewinds = self.total("slatewise_rewinds_total")
         errors = (ck.KafkaError.NOT_ENOUGH_REPLICAS, ck.KafkaError.TOPIC_AUTHORIZATION_FAILED) * 2
-        self.cluster.fail_next(PRODUCE, *errors)
-        self.strike("produce errors", lambda: None)
+        # The workers hold still while we feed them, so that the errors meet their sends and not ours.
+        for worker in self.workers:
+            worker.process.send_signal(signal.SIGSTOP)
+        self.strike("produce errors", lambda: self.cluster.fail_next(PRODUCE, *errors))
+        for worker in self.workers:
+            worker.process.send_signal(signal.SIGCONT)
+        self.settle()
         wait_for(lambda: self.total("slatewise_rewinds_total") > rewinds)
 
     def refuse_commits(self):

@@ -49,7 +49,7 @@ def test_priors_follow_a_change_of_behaviour_with_no_restart(deployment):
         deployment.send(part.tolist())
         up.wait_until(lambda published=published: up.log.count("log loss") > published)
     up.wait_until(lambda: stored()["exploration"] > first["exploration"] + 0.2)
-    assert first["exploration"] < 0.4
+    assert first["exploration"] < 0.55
     assert stored()["model_version"] > first["model_version"]
     up.stop()
     assert up.log.count("reading 4 partitions") == 1

@@ -240,5 +240,8 @@ class App(faust.App):
     async def on_first_start(self) -> None:
         """Faust would make a folder for tables, and there are none."""
 
+    async def on_started(self) -> None:
+        """Faust would wait here until the group is joined, deaf to signals and to a join that fails."""
+
     def _new_transport(self) -> Any:
         return _Transport(self.conf.broker_consumer, self)
