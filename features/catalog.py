@@ -127,7 +127,7 @@ def _count_items(catalog: CatalogArrays, durations: Array, rows: Array, sign: in
             durations[math.ceil(_BINS_PER_OCTAVE * math.log2(max(item["duration_s"], 1.0)))] += sign
 
 
-def _with_room(array: Array, needed: int) -> Array:
+def with_room(array: Array, needed: int) -> Array:
     if needed <= len(array):
         return array
     return np.concatenate([array, np.zeros(max(needed - len(array), len(array) // 2), array.dtype)])
@@ -264,7 +264,7 @@ class Catalog:
 
     def _store_intents(self) -> None:
         new = slice(self.intent_count, len(self.intent_names))
-        intents = _with_room(self.arrays.intents, new.stop)
+        intents = with_room(self.arrays.intents, new.stop)
         intents["family"][new] = families = self._intent_families[new]
         names = zip(families, self.intent_names[new], strict=True)
         intents["key"][new] = id_keys([f"{self.families[family]}={name}" for family, name in names])
@@ -274,7 +274,7 @@ class Catalog:
         first, new_ids = len(self.ids), [item_id for item_id in ids if item_id not in self.rows]
         self.ids += new_ids
         self.rows.update(zip(new_ids, range(first, len(self.ids)), strict=True))
-        items = _with_room(self.arrays.items, len(self.ids))
+        items = with_room(self.arrays.items, len(self.ids))
         items["key"][first : len(self.ids)] = id_keys(new_ids)
         items["model_item"][first : len(self.ids)] = items["reach"][first : len(self.ids)] = UNKNOWN
         table, table_rows = self.arrays.table, self.arrays.table_rows
@@ -308,7 +308,7 @@ class Catalog:
         items["end"] = counts.cumsum()
         items["start"] = items["end"] - counts
         self._tags_used = len(tags)
-        self.arrays = self.arrays._replace(tags=_with_room(tags, len(tags) + room + len(items)))
+        self.arrays = self.arrays._replace(tags=with_room(tags, len(tags) + room + len(items)))
 
 
 def ranges(starts: Array, counts: Array) -> Array:

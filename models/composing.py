@@ -12,7 +12,8 @@ from slatewise.features.intents import ANOTHER_CREATOR, CREATOR, EXPLORATION, EX
 from slatewise.features.keys import add_key, clear_table
 from slatewise.features.moments import Moments
 from slatewise.features.tally import Tally, count_intents, member_slot
-from slatewise.models.diversifier import Pool, Scratch, select
+from slatewise.models.beliefs import Pool
+from slatewise.models.diversifier import Scratch, select
 from slatewise.models.gathering import (
     FROM_REQUEST,
     MADE_SCORES,

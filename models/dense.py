@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from slatewise.features.compiled import Array
-from slatewise.models.diversifier import ALIGNMENT, Divisor, Pool, ScoreKind, make_policy, select_slate
+from slatewise.models.beliefs import ALIGNMENT, Divisor, Pool, ScoreKind, make_policy
+from slatewise.models.diversifier import select_slate
 
 
 @dataclass(frozen=True)

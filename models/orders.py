@@ -8,8 +8,8 @@ import numpy as np
 from slatewise.features.compiled import Array
 from slatewise.features.intents import CREATOR, REACH, TOPIC
 from slatewise.features.messages import Request
+from slatewise.models.beliefs import make_policy
 from slatewise.models.composing import OPTIONS
-from slatewise.models.diversifier import make_policy
 from slatewise.models.gathering import FROM_MODEL, FROM_REQUEST, GIVEN_SCORES, MADE_SCORES, MODEL_SCORES
 from slatewise.models.slate_config import SlatesConfig
 

@@ -9,8 +9,9 @@ from slatewise.features.keys import NO_KEY, id_keys, table_mask
 from slatewise.features.moments import Moments
 from slatewise.features.state import MAX_HISTORY
 from slatewise.features.tally import make_tally
+from slatewise.models.beliefs import ALIGNMENT, Pool
 from slatewise.models.composing import Composed, Workspace, compose
-from slatewise.models.diversifier import ALIGNMENT, Pool, make_scratch
+from slatewise.models.diversifier import make_scratch
 from slatewise.models.gathering import JOB, Gathered, Supply
 from slatewise.models.orders import Orders
 from slatewise.models.priors import TOP, Heads

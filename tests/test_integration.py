@@ -4,6 +4,8 @@ import json
 import signal
 import subprocess
 import sys
+import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -76,13 +78,14 @@ def test_a_backfill_trains_the_first_models_and_a_worker_starts_from_the_latest(
 def test_a_worker_starts_from_a_time(on_full_broker):
     deployment = on_full_broker
     deployment.run("topics")
+    now = int(time.time()) - 600
     for at in range(3):
         value = json.dumps(request("u", request_id=at))
-        deployment.producer.produce(
-            deployment.topics["events"], value, "u", timestamp=(T0 + 3600 * at) * 1000
-        )
+        deployment.producer.produce(deployment.topics["events"], value, "u", timestamp=(now + 60 * at) * 1000)
         deployment.producer.flush()
-    deployment.drain(deployment.start(settings={"kafka.start_from": "2023-11-14T23:00:00Z"}))
+    deployment.drain(
+        deployment.start(settings={"kafka.start_from": datetime.fromtimestamp(now + 30, UTC).isoformat()})
+    )
     assert sorted(deployment.slates()) == [("u", "1"), ("u", "2")]
 
 

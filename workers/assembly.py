@@ -3,7 +3,7 @@
 import gc
 import math
 
-import numpy as np
+import orjson
 
 from slatewise.features.feast_definitions import LogLocation
 from slatewise.features.feast_repo import open_store, own_naming
@@ -14,7 +14,7 @@ from slatewise.features.store import UserStore
 from slatewise.models.files import ModelFiles
 from slatewise.models.loading import ModelLoader
 from slatewise.models.slate_config import Experiment
-from slatewise.workers.batches import Batch
+from slatewise.workers.batches import Batch, Chunk, split_records
 from slatewise.workers.engine import Engine
 from slatewise.workers.settings import Settings
 
@@ -63,5 +63,10 @@ def warm_up(engine: Engine) -> None:
 
     Only for a process of our own: frozen objects are never collected.
     """
-    engine.run(Batch.refresh([""]), [b""])
+    request = orjson.dumps({"type": "request", "user_id": "warm-up", "timestamp": 0})
+    for batch in split_records([Chunk("", [request], [0])], 0, engine.catalog, []):
+        assert isinstance(batch, Batch)
+        engine.run(batch, [b""])
     gc.freeze()
+    # A batch makes thousands of objects and no cycles, so by default the collector would walk them again and again.
+    gc.set_threshold(100_000, 20, 20)

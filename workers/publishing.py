@@ -4,22 +4,26 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import UTC
 from pathlib import Path
 from typing import Any
 
 import orjson
 from kafka import KafkaProducer, OffsetAndMetadata
 
-from slatewise.features.decoding import check_size
+from slatewise.features.decoding import decode
 from slatewise.features.errors import DeadLetterError, SlatewiseError
 from slatewise.features.messages import MAX_MESSAGE_BYTES, Incoming, Item, to_line, to_ms
-from slatewise.features.decoding import decode
 from slatewise.workers.reading import read_partitions
 from slatewise.workers.recordings import Progress, read_lines
 from slatewise.workers.replay import recording_decoder
 from slatewise.workers.settings import Settings
-from slatewise.workers.topics import ensure_topics, kafka_errors_explained, make_consumer, make_producer, partitions_of
+from slatewise.workers.topics import (
+    ensure_topics,
+    kafka_errors_explained,
+    make_consumer,
+    make_producer,
+    partitions_of,
+)
 
 DEAD_LETTER_HEADERS = ("reason", "kind", "topic", "partition", "offset", "omitted")
 #: kafka-python buffers without limit, so the sender is waited for this often.
@@ -36,8 +40,15 @@ class _Sender:
         self._deliveries: list[Any] = []
         self._bytes = 0
 
-    def send(self, topic: str, key: bytes | None, value: bytes, headers: list[tuple[str, bytes]] | None = None) -> None:
-        self._deliveries.append(self._producer.send(topic, value, key, headers))
+    def send(
+        self,
+        topic: str,
+        key: bytes | None,
+        value: bytes,
+        headers: list[tuple[str, bytes]] | None = None,
+        partition: int | None = None,
+    ) -> None:
+        self._deliveries.append(self._producer.send(topic, value, key, headers, partition))
         self._bytes += len(value) + 200
         if self._bytes > _UNFLUSHED_BYTES:
             self.flush()
@@ -73,11 +84,15 @@ def _route_invalid(line: bytes) -> tuple[bool, bytes | None]:
         is_item = fields.get("type") == "item"
         key = fields.get("item_id" if is_item else "user_id")
         # A compacted topic takes no record without a key, and a valid item's key would have it replaced.
-        return is_item, b"\0invalid" + line[:200] if is_item else None if key is None else str(key)[:256].encode()
+        return is_item, b"\0invalid" + line[:200] if is_item else None if key is None else str(key)[
+            :256
+        ].encode()
     return False, None
 
 
-def publish(settings: Settings, recording: Path, speed: float | None = None, progress: Progress | None = None) -> Published:
+def publish(
+    settings: Settings, recording: Path, speed: float | None = None, progress: Progress | None = None
+) -> Published:
     """With a `speed`, events keep their spacing in time, divided by it."""
     if not recording.exists():
         raise SlatewiseError(f"cannot read {recording}: No such file or directory")
@@ -93,7 +108,9 @@ def publish(settings: Settings, recording: Path, speed: float | None = None, pro
                     if (message := decoder(line)) is None:
                         continue
                     is_item = isinstance(message, Item)
-                    key: bytes | None = (message.item_id if isinstance(message, Item) else message.user_id).encode()
+                    key: bytes | None = (
+                        message.item_id if isinstance(message, Item) else message.user_id
+                    ).encode()
                     line = line if decoder is decode else to_line(message)
                 except DeadLetterError:
                     if len(line) > MAX_MESSAGE_BYTES:
@@ -124,7 +141,10 @@ def resend_dead_letters(settings: Settings) -> int:
     partitions = partitions_of(list(ensure_topics(settings, [kafka.topics.dead_letters]).values()))
     with _sending(settings) as sender, closing(make_consumer(kafka, f"{kafka.group}.resend")) as consumer:
         earliest, ends = consumer.beginning_offsets(partitions), consumer.end_offsets(partitions)
-        starts = {partition: max(consumer.committed(partition) or 0, earliest[partition]) for partition in partitions}
+        starts = {
+            partition: max(consumer.committed(partition) or 0, earliest[partition])
+            for partition in partitions
+        }
         for _, records in read_partitions(consumer, starts, ends):
             for record in records:
                 notes = dict(record.headers)
@@ -132,8 +152,12 @@ def resend_dead_letters(settings: Settings) -> int:
                 origin = tuple(notes.get(name, b"") for name in ("topic", "partition", "offset"))
                 if origin[0] and "omitted" not in notes and origin not in sent:
                     sent.add(origin)
-                    headers = [(name, text or b"") for name, text in record.headers if name not in DEAD_LETTER_HEADERS]
-                    sender.send(origin[0].decode(), record.key, record.value, headers)
+                    headers = [
+                        (name, text or b"")
+                        for name, text in record.headers
+                        if name not in DEAD_LETTER_HEADERS
+                    ]
+                    sender.send(origin[0].decode(), record.key, record.value, headers, int(origin[1]))
         sender.flush()
         consumer.commit({partition: OffsetAndMetadata(end, "", -1) for partition, end in ends.items()})
     return len(sent)

@@ -9,16 +9,14 @@ import orjson
 from pydantic_core import to_json
 
 from slatewise.features.catalog import Catalog, ranges
-from slatewise.features.compiled import Array
 from slatewise.features.messages import MAX_MESSAGE_BYTES, Request
 from slatewise.features.moments import Moments
 from slatewise.models.composing import Workspace
 from slatewise.models.gathering import SOURCES
 from slatewise.models.reranker import Reranked
 from slatewise.workers.batches import DeadLetter, Headers, Question
+from slatewise.workers.prior_text import PriorText
 
-_PRIORS_SHOWN = 3
-_DECIMALS = 4
 _JSON_OPTIONS = orjson.OPT_NAIVE_UTC | orjson.OPT_UTC_Z
 #: Leaves room for the key and headers within a broker's default limit.
 _MAX_SLATE_BYTES = MAX_MESSAGE_BYTES - 16_384
@@ -34,6 +32,7 @@ class OutgoingSlate(NamedTuple):
 class SlateWriter:
     def __init__(self, catalog: Catalog, variant_names: Sequence[str | None]) -> None:
         self._catalog, self._variant_names = catalog, variant_names
+        self._prior_text = PriorText(catalog)
 
     def write(
         self,
@@ -50,9 +49,18 @@ class SlateWriter:
             return slates, dead_letters
         jobs, item_ids, start = reranked.jobs, reranked.item_ids(), 0
         events = jobs["event"]
-        sequences, scores = moments.profiles["lifetime_watches"][events].astype(np.int64), moments.profiles["score"][events]
+        sequences, scores = (
+            moments.profiles["lifetime_watches"][events].astype(np.int64),
+            moments.profiles["score"][events],
+        )
         numbers = (reranked.lengths.cumsum(), jobs["source"], jobs["variant"], sequences, scores)
-        rows = zip(questions, slate_ids, self._priors(reranked.tops.take(events, axis=0)), *map(np.ndarray.tolist, numbers), strict=True)
+        rows = zip(
+            questions,
+            slate_ids,
+            self._prior_text.write(reranked.tops, events),
+            *map(np.ndarray.tolist, numbers),
+            strict=True,
+        )
         for question, slate_id, priors, end, source, variant, sequence, score in rows:
             message = question.message
             slate: dict[str, Any] = {
@@ -83,20 +91,15 @@ class SlateWriter:
                 reason = f"its slate would have {len(value):,} bytes; the limit is 1 MiB"
                 if not question.error:
                     dead_letters.append(DeadLetter(question.source, question.offset, "limit", reason))
-                slate |= {"item_ids": [], "context": None, "explanation": None, "error": question.error or reason}
+                slate |= {
+                    "item_ids": [],
+                    "context": None,
+                    "explanation": None,
+                    "error": question.error or reason,
+                }
                 value = orjson.dumps(slate, option=_JSON_OPTIONS)
             slates.append(OutgoingSlate(message.user_id, value, type(message) is Request, question.headers))
         return slates, dead_letters
-
-    def _priors(self, tops: Array) -> list[dict[str, dict[str, float]]]:
-        names, families, tops = self._catalog.intent_names, self._catalog.families, tops[:, :, :_PRIORS_SHOWN]
-        return [
-            {
-                family: {names[intent]: p for intent, p in zip(its, ps, strict=False) if intent >= 0}
-                for family, its, ps in zip(families, intents, probabilities, strict=False)
-            }
-            for intents, probabilities in zip(tops["intent"].tolist(), tops["probability"].round(_DECIMALS).tolist(), strict=True)
-        ]
 
     def _explain(self, item_ids: list[str], work: Workspace) -> list[dict[str, Any]]:
         count, chosen, pool = work.counts[0], work.slate[: len(item_ids)], work.pool
@@ -105,7 +108,11 @@ class SlateWriter:
         starts, ends = pool.starts[chosen], pool.starts[chosen + 1]
         served = ranges(starts, ends - starts)
         alignments = pool.alignments.take(served)
-        parts = (alignments["family"], work.pool_intents[alignments["intent"]], work.scratch.seen_beliefs[served])
+        parts = (
+            alignments["family"],
+            work.pool_intents[alignments["intent"]],
+            work.scratch.seen_beliefs[served],
+        )
         entries = zip(*map(np.ndarray.tolist, parts), strict=True)
         families, names, placements = self._catalog.families, self._catalog.intent_names, []
         numbers = (ranks[chosen], ends - starts, work.gathered.wishes[chosen])

@@ -132,7 +132,7 @@ def _run_rivals(trial: Trial, engine: Engine, reranked: Reranked) -> None:
     for job in range(len(reranked.jobs)):
         # The workspace has the candidates that were left after filtering, and their relevance.
         work = reranked.redo(job)
-        rows, relevance = work.gathered.rows[: work.counts[0]], work.scratch.relevance[: work.counts[0]]
+        rows, relevance = work.gathered.rows[: work.counts[0]], work.scratch.now.relevance[: work.counts[0]]
         keys, vectors = (
             reranked.named_keys[work.gathered.origins[: len(rows)]],
             engine.catalog.topic_shares(rows),
