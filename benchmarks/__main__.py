@@ -39,9 +39,7 @@ def main() -> int:
     missed = 0
     with TemporaryDirectory(prefix="slatewise-bench-") as scratch:
         folder = Path(scratch)
-        live = cache(
-            lambda: Live((options.keep or folder) / f"live-{options.seed}", options.scale, options.seed)
-        )
+        live = cache(lambda: Live((options.keep or folder) / f"live-{options.seed}", options.scale, options.seed))
         for name in options.parts or parts:
             print(f"\n{name}", flush=True)
             for line in parts[name]():

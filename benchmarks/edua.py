@@ -64,9 +64,7 @@ def read_split(folder: Path, on_validation: bool) -> Split:
     user_ids = np.unique(np.r_[train[:, 0], test[:, 0]])
     item_ids = np.unique(np.r_[train[:, 1], test[:, 1], categories[:, 0]])
     topics = _group(categories, item_ids, np.unique(categories[:, 1]))
-    known, unknown = (
-        Interactions(*_group(rows, user_ids, item_ids), None, *topics) for rows in (train, test)
-    )
+    known, unknown = (Interactions(*_group(rows, user_ids, item_ids), None, *topics) for rows in (train, test))
     if on_validation:
         held_out = np.random.default_rng(0).random(len(known.items)) < VALIDATION_SHARE
         known, unknown = known.select(~held_out), known.select(held_out)
@@ -102,30 +100,21 @@ class Pipeline(Replay):
         train = split.train
         topics = np.split(train.topics, train.topic_starts[1:-1])
         users, order = train.edge_users(), np.random.default_rng(seed).permutation(len(train.items))
-        self._send(
-            "items", ({"type": "item", "item_id": n, "topics": of.tolist()} for n, of in enumerate(topics))
-        )
+        self._send("items", ({"type": "item", "item_id": n, "topics": of.tolist()} for n, of in enumerate(topics)))
         pairs = zip(users[order].tolist(), train.items[order].tolist(), strict=True)
         self._send(
             "watches",
-            (
-                {"type": "watch", "user_id": u, "item_id": i, "timestamp": at}
-                for at, (u, i) in enumerate(pairs)
-            ),
+            ({"type": "watch", "user_id": u, "item_id": i, "timestamp": at} for at, (u, i) in enumerate(pairs)),
         )
         self.train("intent")
 
     def serve(self, config: CandidateModelConfig, seed: int) -> None:
         """Trained here, since the trainer would take the stream's made-up order for a real one."""
         train = self._split.train
-        users, items = (
-            id_keys([str(n) for n in numbers.tolist()]) for numbers in (train.edge_users(), train.items)
-        )
+        users, items = (id_keys([str(n) for n in numbers.tolist()]) for numbers in (train.edge_users(), train.items))
         interactions, user_keys, item_keys = to_interactions(users, items, None, self.engine.catalog)
         tensors = train_candidate_model(interactions, config, seed).tensors()
-        manifest = Manifest(
-            kind="candidates", examples=len(items), trained_until_ms=1 << 60, skewness=0, metrics={}
-        )
+        manifest = Manifest(kind="candidates", examples=len(items), trained_until_ms=1 << 60, skewness=0, metrics={})
         served = ServedCandidates(manifest, tensors | {"user_keys": user_keys, "item_keys": item_keys})
         self.engine.serving.swap(self.loader.intent, served)
 
@@ -135,9 +124,7 @@ class Pipeline(Replay):
         known = np.split(train.items, train.user_starts[1:-1])
         head = {"type": "request", "timestamp": len(train.items)}
         excluded = [items.tolist() if len(items) > self._defaults.state.history else None for items in known]
-        self._send(
-            "requests", (head | {"user_id": user, "exclude": items} for user, items in enumerate(excluded))
-        )
+        self._send("requests", (head | {"user_id": user, "exclude": items} for user, items in enumerate(excluded)))
         return np.array([slate + [-1] * (SLATE_SIZE - len(slate)) for slate in self._slates])
 
     def _send(self, source: str, messages: Iterable[dict[str, Any]]) -> None:
@@ -187,10 +174,7 @@ def main() -> None:
             name, seconds, slates = "the default pipeline", time.perf_counter() - began, pipeline.slates()
     else:
         model = train_candidate_model(train, config, args.seed)
-        name, seconds = (
-            "EDUA" + (f" without {args.without}" if args.without else ""),
-            time.perf_counter() - began,
-        )
+        name, seconds = ("EDUA" + (f" without {args.without}" if args.without else ""), time.perf_counter() - began)
         slates, _ = model.retrieve(train.user_starts, train.items, np.arange(train.n_users), SLATE_SIZE)
     print_row(name, split, slates, seconds)
 

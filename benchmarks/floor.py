@@ -1,6 +1,6 @@
 """The floor: a bare aiokafka loop that parses each message, and replies to each request.
 
-python -m benchmarks.floor BROKER
+python -m benchmarks.floor BROKER FETCH_WAIT_MS
 """
 
 import asyncio
@@ -11,10 +11,12 @@ import orjson
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 
 
-async def main(broker: str) -> None:
+async def main(broker: str, fetch_wait_ms: str) -> None:
     options = {"group_id": "bench", "auto_offset_reset": "earliest", "enable_auto_commit": False}
     async with (
-        AIOKafkaConsumer("events", bootstrap_servers=broker, **options) as consumer,
+        AIOKafkaConsumer(
+            "events", bootstrap_servers=broker, fetch_max_wait_ms=int(fetch_wait_ms), **options
+        ) as consumer,
         AIOKafkaProducer(bootstrap_servers=broker, acks="all", max_batch_size=1 << 19) as producer,
     ):
         committed_s = 0.0
@@ -31,4 +33,4 @@ async def main(broker: str) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1]))
+    asyncio.run(main(*sys.argv[1:]))

@@ -25,10 +25,7 @@ def _best_us(calls: list[Callable[[], object]]) -> float:
 
 def _families(rng: np.random.Generator, count: int) -> list[Family]:
     """The five that the engine has, at their default strengths. The topics are last."""
-    slates, creators = (
-        make_settings().slates,
-        np.where(rng.random(count) < 0.8, 0, rng.integers(1, 20, count)),
-    )
+    slates, creators = (make_settings().slates, np.where(rng.random(count) < 0.8, 0, rng.integers(1, 20, count)))
     topics = np.zeros((count, _TOPICS))
     for chance in (1, 0.6, 0.3):
         topics[np.arange(count), (_TOPICS * rng.random(count) ** 2).astype(int)] += rng.random(count) < chance
@@ -40,12 +37,7 @@ def _families(rng: np.random.Generator, count: int) -> list[Family]:
         "topic": (topics > 0) / (topics > 0).sum(axis=1, keepdims=True),
     }
     return [
-        Family(
-            alignment,
-            rng.dirichlet(np.ones(alignment.shape[1])),
-            slates.gamma_of(name),
-            wanes=name != "reach",
-        )
+        Family(alignment, rng.dirichlet(np.ones(alignment.shape[1])), slates.gamma_of(name), wanes=name != "reach")
         for name, alignment in alignments.items()
     ]
 
@@ -56,10 +48,7 @@ def kernel(seed: int) -> Iterator[Figure | Target]:
         inputs = [(-np.sort(-rng.lognormal(-3, 0.4, count)), _families(rng, count)) for _ in range(_POOLS)]
         packed = [pack(scores, families, satisfaction) for scores, families in inputs]
         ours = _best_us([partial(select_slate, *pool, policy, size) for pool, policy in packed])
-        arrays = [
-            (families[-1].alignment.astype(np.float32), scores.astype(np.float32))
-            for scores, families in inputs
-        ]
+        arrays = [(families[-1].alignment.astype(np.float32), scores.astype(np.float32)) for scores, families in inputs]
         theirs = {
             strategy.name: _best_us(
                 [
@@ -72,7 +61,6 @@ def kernel(seed: int) -> Iterator[Figure | Target]:
         }
         fastest = min(theirs, key=theirs.__getitem__)
         yield Figure(
-            f"kernel, {size} of {count:,}",
-            f"ours {ours:,.1f} us; pyversity's {fastest} {theirs[fastest]:,.1f} us",
+            f"kernel, {size} of {count:,}", f"ours {ours:,.1f} us; pyversity's {fastest} {theirs[fastest]:,.1f} us"
         )
         yield Target(f"kernel, {size} of {count:,}: times pyversity's fastest", theirs[fastest] / ours, 10)

@@ -4,7 +4,7 @@ Quix Streams keeps each user's state, with orjson. At each of its checkpoints a 
 the whole batch, diversifies with pyversity's DPP, and pushes the changed users to Feast's Redis store.
 It is spared some of our work: it has no changelog topic, no feature log, and validates nothing.
 
-python -m benchmarks.peer BROKER REDIS_PORT FOLDER MODELS COMMIT_INTERVAL_S
+python -m benchmarks.peer BROKER FETCH_WAIT_MS REDIS_PORT FOLDER MODELS COMMIT_INTERVAL_S
 """
 
 import gc
@@ -23,8 +23,10 @@ import torch
 from feast import Entity, FeatureStore, FeatureView, Field, FileSource, PushSource, RepoConfig, ValueType
 from feast.types import Array, Float64, Int64, String
 from quixstreams import Application, State
+from quixstreams.models import TopicAdmin, TopicConfig
 from quixstreams.sinks import BatchingSink
 
+from benchmarks.rig import PARTITIONS
 from slatewise.features.intents import COMPONENTS
 from slatewise.features.views import LIVE_VIEWS
 from slatewise.models.dcn import INPUTS
@@ -32,39 +34,22 @@ from slatewise.settings import make_settings
 from slatewise.workers.assembly import make_model_loader
 
 _HISTORY, _RECENT, _SESSION_GAP_MS, _SIZE = 200, 256, 1_800_000, 10
-_TYPES = {
-    "int": Int64,
-    "float": Float64,
-    "string": String,
-    "strings": Array(String),
-    "floats": Array(Float64),
-}
+_TYPES = {"int": Int64, "float": Float64, "string": String, "strings": Array(String), "floats": Array(Float64)}
 
 
 class Items:
     def __init__(self, path: Path) -> None:
         items = [orjson.loads(line) for line in path.read_bytes().splitlines()]
-        self.facts = {
-            i["item_id"]: (i["creator_id"], sorted(set(i["topics"])), i["duration_s"]) for i in items
-        }
+        self.facts = {i["item_id"]: (i["creator_id"], sorted(set(i["topics"])), i["duration_s"]) for i in items}
         self.rows = {item_id: row for row, item_id in enumerate(self.facts)}
-        columns = {
-            topic: n for n, topic in enumerate({t for _, topics, _ in self.facts.values() for t in topics})
-        }
+        columns = {topic: n for n, topic in enumerate({t for _, topics, _ in self.facts.values() for t in topics})}
         self.vectors = np.zeros((len(items), len(columns)), np.float32)
         for row, (_, topics, _) in enumerate(self.facts.values()):
             self.vectors[row, [columns[topic] for topic in topics]] = 1
 
     def update(self, event: dict[str, Any], state: State) -> dict[str, Any]:
         """Counts are kept up to date as the history moves, so that no event has to walk it."""
-        user = state.get("user") or {
-            "history": [],
-            "recent": [],
-            "topics": {},
-            "creators": {},
-            "watches": 0,
-            "last": 0,
-        }
+        user = state.get("user") or {"history": [], "recent": [], "topics": {}, "creators": {}, "watches": 0, "last": 0}
         event["user"] = user
         if event["type"] != "watch" or (key := f"{event['item_id']}@{event['timestamp']}") in user["recent"]:
             return event
@@ -72,16 +57,7 @@ class Items:
         now, (creator, topics, duration) = event["timestamp"], self.facts[event["item_id"]]
         if now - user["last"] > _SESSION_GAP_MS:
             gap = (now - user["last"]) / 1000
-            user["session"] = {
-                "start": now,
-                "gap": gap,
-                "watches": 0,
-                "skips": 0,
-                "s": 0,
-                "done": 0,
-                "t": [],
-                "c": [],
-            }
+            user["session"] = {"start": now, "gap": gap, "watches": 0, "skips": 0, "s": 0, "done": 0, "t": [], "c": []}
         session, user["last"] = user["session"], max(now, user["last"])
         session["s"] += event["watch_s"]
         session["done"] += min(event["watch_s"] / duration, 1) if duration else 0
@@ -138,9 +114,7 @@ class Sink(BatchingSink):
     def __init__(self, app: Application, items: Items, store: FeatureStore, models: str) -> None:
         super().__init__()
         self._items, self._store, self._producer = items, store, app.get_producer()
-        model = make_model_loader(
-            make_settings({"models.url": models, "models.pin_candidates": "catalog"})
-        ).intent
+        model = make_model_loader(make_settings({"models.url": models, "models.pin_candidates": "catalog"})).intent
         assert model
         self._network, self._version = model.network.float(), model.version
         self._families = model.network.heads.out_features // COMPONENTS
@@ -180,11 +154,7 @@ class Sink(BatchingSink):
                 "user_id": request["user_id"],
                 "timestamp": request["timestamp"],
             }
-            slate |= {
-                "item_ids": [ids[at] for at in chosen],
-                "priors": {"explore": explore},
-                "diversity_score": row[9],
-            }
+            slate |= {"item_ids": [ids[at] for at in chosen], "priors": {"explore": explore}, "diversity_score": row[9]}
             self._producer.produce("slates", orjson.dumps(slate), request["user_id"])
         self._producer.flush()
 
@@ -209,42 +179,41 @@ def make_store(folder: Path, online_store: dict[str, Any]) -> FeatureStore:
     store = FeatureStore(config=RepoConfig(**settings, entity_key_serialization_version=3))
     user = Entity(name="user_id", value_type=ValueType.STRING)
     source = PushSource(
-        name="users",
-        batch_source=FileSource(path=str(folder / "none.parquet"), timestamp_field="event_timestamp"),
+        name="users", batch_source=FileSource(path=str(folder / "none.parquet"), timestamp_field="event_timestamp")
     )
     schema = [
-        Field(name=name, dtype=_TYPES[kind])
-        for features in LIVE_VIEWS.values()
-        for name, kind in features.items()
+        Field(name=name, dtype=_TYPES[kind]) for features in LIVE_VIEWS.values() for name, kind in features.items()
     ]
     store.apply(
         [
             user,
             FeatureView(
-                name="user",
-                entities=[user],
-                schema=[*schema, Field(name="user_id", dtype=String)],
-                source=source,
+                name="user", entities=[user], schema=[*schema, Field(name="user_id", dtype=String)], source=source
             ),
         ]
     )
     return store
 
 
-def main(broker: str, redis_port: str, folder: str, models: str, commit_interval_s: str) -> None:
+def main(broker: str, fetch_wait_ms: str, redis_port: str, folder: str, models: str, commit_interval_s: str) -> None:
     items = Items(Path(folder, "items.jsonl"))
     store = make_store(
         Path(folder), {"type": "redis", "connection_string": f"127.0.0.1:{redis_port}", "skip_dedup": True}
     )
+    # At start-up Quix asks for its topics' settings, which the mock broker cannot describe.
+    TopicAdmin.inspect_topics = lambda _, topic_names, **__: dict.fromkeys(
+        topic_names, TopicConfig(PARTITIONS, 1, {"retention.ms": "-1", "retention.bytes": "-1"})
+    )  # type: ignore[assignment, method-assign, misc]
     app = Application(
         broker,
         consumer_group="bench",
         auto_offset_reset="earliest",
         state_dir=Path(folder, "state"),
+        auto_create_topics=False,
         use_changelog_topics=False,
         commit_interval=float(commit_interval_s),
         consumer_poll_timeout=min(float(commit_interval_s), 0.1),
-        consumer_extra_config={"fetch.wait.max.ms": 100, "fetch.queue.backoff.ms": 10},
+        consumer_extra_config={"fetch.wait.max.ms": int(fetch_wait_ms), "fetch.queue.backoff.ms": 10},
         producer_extra_config={"linger.ms": 0 if float(commit_interval_s) < 0.1 else 20},
         loglevel="WARNING",
     )

@@ -23,6 +23,4 @@ class Target(NamedTuple):
         return self.ratio >= self.least
 
     def __str__(self) -> str:
-        return (
-            f"{self.name:58}{self.ratio:.2f}, wanted {self.least:.2f}: {'met' if self.is_met else 'MISSED'}"
-        )
+        return f"{self.name:58}{self.ratio:.2f}, wanted {self.least:.2f}: {'met' if self.is_met else 'MISSED'}"

@@ -12,12 +12,7 @@ import numpy as np
 import torch
 
 from slatewise.features.compiled import Array
-from slatewise.models.candidate_model import (
-    CandidateModel,
-    CandidateModelConfig,
-    serve_edua,
-    train_candidate_model,
-)
+from slatewise.models.candidate_model import CandidateModel, CandidateModelConfig, serve_edua, train_candidate_model
 from slatewise.models.edua import Edua, EduaConfig
 from slatewise.models.interactions import Interactions
 
@@ -102,9 +97,7 @@ def main() -> None:
             if kind == "blend":
                 began = time.perf_counter()
                 # The cost of retrieval does not depend on how long EDUA trained.
-                model = train_candidate_model(
-                    interactions, CandidateModelConfig(edua=EduaConfig(max_steps=10))
-                )
+                model = train_candidate_model(interactions, CandidateModelConfig(edua=EduaConfig(max_steps=10)))
                 seconds = time.perf_counter() - began
             else:
                 edua = simulated_edua(n_items, config.edua, rng)

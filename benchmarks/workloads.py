@@ -45,9 +45,7 @@ class Workload:
 
     def watches(self, count: int, users: int, skip_share: float = 0.3) -> list[Record]:
         who = self._rng.integers(users, size=count)
-        seconds = np.where(self._rng.random(count) < skip_share, 0.5, self._rng.uniform(8, 90, count)).round(
-            1
-        )
+        seconds = np.where(self._rng.random(count) < skip_share, 0.5, self._rng.uniform(8, 90, count)).round(1)
         columns = (who.tolist(), self._picks(who).tolist(), self._times(count), seconds.tolist())
         return _records(
             "user_id",
@@ -102,9 +100,7 @@ def write_recording(path: Path, records: Iterable[Record]) -> Path:
 
 def train_models(folder: Path, items: list[Record], watches: list[Record]) -> Path:
     """One model of each kind. The network does the same work whichever of its heads are served."""
-    settings = make_settings(
-        {"data_dir": folder, "slates.on_watch": False, "training.min_examples": len(watches) // 4}
-    )
+    settings = make_settings({"data_dir": folder, "slates.on_watch": False, "training.min_examples": len(watches) // 4})
     if not (folder / "models").exists():
         settings = make_settings(settings, {"training.interval": 0, "training.candidates.enabled": False})
         folder.mkdir(parents=True, exist_ok=True)

@@ -41,11 +41,7 @@ def _is_older(slate: Slate, kept: Slate) -> bool:
 
 
 def main(broker: str, idle_s: str = "inf") -> None:
-    options = {
-        "api_version": (2, 3),
-        "auto_offset_reset": "earliest",
-        "consumer_timeout_ms": 1000 * float(idle_s),
-    }
+    options = {"api_version": (2, 3), "auto_offset_reset": "earliest", "consumer_timeout_ms": 1000 * float(idle_s)}
     newest = NewestSlates()
     for record in KafkaConsumer(SLATES_TOPIC, bootstrap_servers=broker, **options):
         if newest.offer(slate := json.loads(record.value)):

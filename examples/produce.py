@@ -23,24 +23,8 @@ def main(broker: str) -> None:
 
     # Keying by user keeps a user's events in order, and on one worker. Ids make a retry harmless.
     head = {"user_id": "viewer-1", "timestamp": time.time()}
-    send(
-        EVENTS_TOPIC,
-        "viewer-1",
-        type="watch",
-        item_id="jazz-0",
-        watch_s=95,
-        event_id=uuid.uuid4().hex,
-        **head,
-    )
-    send(
-        EVENTS_TOPIC,
-        "viewer-1",
-        type="request",
-        item_ids=list(videos),
-        size=5,
-        request_id=uuid.uuid4().hex,
-        **head,
-    )
+    send(EVENTS_TOPIC, "viewer-1", type="watch", item_id="jazz-0", watch_s=95, event_id=uuid.uuid4().hex, **head)
+    send(EVENTS_TOPIC, "viewer-1", type="request", item_ids=list(videos), size=5, request_id=uuid.uuid4().hex, **head)
     producer.close()
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import orjson
 
-from slatewise.features.compiled import Array, step
+from slatewise.features.compiled import Array, Record, inlined, step
 from slatewise.features.errors import DeadLetterError
 from slatewise.features.intents import (
     BUILT_IN_FAMILIES,
@@ -76,7 +76,7 @@ class CatalogArrays(NamedTuple):
     length_cuts: Array  # f8[2], in seconds
 
 
-@step
+@inlined
 def find_row(table: Array, table_rows: Array, key: int) -> int:
     slot = find_slot(table, len(table) - 1, key)
     return UNKNOWN if table[slot] == NO_KEY else int(table_rows[slot])
@@ -88,8 +88,8 @@ def _find_rows(table: Array, table_rows: Array, keys: Array, rows: Array) -> Non
         rows[at] = find_row(table, table_rows, keys[at])
 
 
-@step
-def intent_of(tag: Array, item: Array, length_cuts: Array) -> int:
+@inlined
+def intent_of(tag: Record, item: Record, length_cuts: Array) -> int:
     """A tag's intent, or UNKNOWN. Reach and visit length are decided on use, because they move."""
     if tag["family"] == REACH:
         return int(item["reach"])
@@ -98,7 +98,7 @@ def intent_of(tag: Array, item: Array, length_cuts: Array) -> int:
     return int(SHORT + (item["duration_s"] > length_cuts[0]) + (item["duration_s"] > length_cuts[1]))
 
 
-@step
+@inlined
 def catalog_share(intents: Array, family_sizes: Array, intent: int) -> float:
     """For the families whose tiers are cut to a plan, it is the planned share."""
     family = intents[intent]["family"]

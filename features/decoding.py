@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 from xxhash import xxh3_64_hexdigest
 
@@ -14,7 +14,11 @@ from slatewise.features.messages import MAX_ID_LENGTH, MAX_MESSAGE_BYTES, Incomi
 #: Raises DeadLetterError for a bad record, and returns None for one that is filtered out.
 Decoder = Callable[[bytes], Incoming | None]
 
-INCOMING: TypeAdapter[Incoming] = TypeAdapter(Annotated[Incoming, Field(discriminator="type")])
+INCOMING: TypeAdapter[Incoming] = TypeAdapter(
+    # Candidates are mostly new strings, so looking each up in a cache costs more than it saves.
+    Annotated[Incoming, Field(discriminator="type")],
+    config=ConfigDict(cache_strings="keys"),
+)
 _validate_json: Callable[[bytes], Incoming] = INCOMING.validator.validate_json
 
 #: A Schema Registry frame: a zero byte, then the schema's id.

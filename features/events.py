@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slatewise.features.compiled import Array, step
+from slatewise.features.compiled import Record, step
 from slatewise.features.keys import NO_KEY
 from slatewise.features.state import HISTORY, NEVER, OFFSETS, PLAYBACKS, RECENT, UserState, append, clear
 
@@ -44,18 +44,16 @@ class Rules(NamedTuple):
 
 
 @step
-def _is_redelivered(state: UserState, event: Array) -> bool:
+def _is_redelivered(state: UserState, event: Record) -> bool:
     """A recreated topic starts at offset 0 again, but with later stamps, so both must be old."""
     for i in range(state.header[0]["offsets"]):
         if state.offsets[i]["source"] == event["source"]:
-            return bool(
-                event["offset"] <= state.offsets[i]["offset"] and event["stamp"] <= state.offsets[i]["stamp"]
-            )
+            return bool(event["offset"] <= state.offsets[i]["offset"] and event["stamp"] <= state.offsets[i]["stamp"])
     return False
 
 
 @step
-def _advance_offset(state: UserState, event: Array) -> None:
+def _advance_offset(state: UserState, event: Record) -> None:
     at = state.header[0]["offsets"] - 1
     while at >= 0 and state.offsets[at]["source"] != event["source"]:
         at -= 1
@@ -78,7 +76,7 @@ def _remember(state: UserState, key: int) -> bool:
 
 
 @step
-def _note_backfill(header: Array, time_ms: int, recent_events: int) -> None:
+def _note_backfill(header: Record, time_ms: int, recent_events: int) -> None:
     """Keep a horizon: backfilled watches later than it are all among the recent events.
 
     The live stream may repeat more of the backfill than those can tell. Its watches up to the horizon are
@@ -91,7 +89,7 @@ def _note_backfill(header: Array, time_ms: int, recent_events: int) -> None:
 
 
 @step
-def _advance_session(header: Array, time_ms: int, session_gap_ms: int) -> None:
+def _advance_session(header: Record, time_ms: int, session_gap_ms: int) -> None:
     if header["last_event_ms"] == NEVER:
         header["first_event_ms"] = time_ms
     if time_ms - header["last_event_ms"] > session_gap_ms:
@@ -106,9 +104,7 @@ def _advance_session(header: Array, time_ms: int, session_gap_ms: int) -> None:
 
 
 @step
-def _count(
-    header: Array, sign: int, in_session: bool, consumed: bool, watch_s: float, completion: float
-) -> None:
+def _count(header: Record, sign: int, in_session: bool, consumed: bool, watch_s: float, completion: float) -> None:
     """Add a watch to the counts, or with `sign` -1 take an earlier heartbeat's part back."""
     header["lifetime_watches"] += sign * consumed
     header["lifetime_skips"] += sign * (not consumed)
@@ -136,7 +132,7 @@ def _add_to_history(state: UserState, item: int, time_ms: int) -> None:
 
 
 @step
-def _apply_watch(state: UserState, event: Array, item: int, duration_s: float, rules: Rules) -> int:
+def _apply_watch(state: UserState, event: Record, item: int, duration_s: float, rules: Rules) -> int:
     header, time_ms, watch_s = state.header[0], event["time_ms"], event["watch_s"]
     if time_ms <= header["backfill_horizon_ms"] and not rules.backfill:
         return DUPLICATE
@@ -187,7 +183,7 @@ def _apply_watch(state: UserState, event: Array, item: int, duration_s: float, r
 
 
 @step
-def apply_event(state: UserState, event: Array, item: int, duration_s: float, rules: Rules) -> int:
+def apply_event(state: UserState, event: Record, item: int, duration_s: float, rules: Rules) -> int:
     """Apply one EVENT record, and return its outcome. `item` is the watched item's key."""
     header = state.header[0]
     if event["kind"] == REFRESH:

@@ -97,10 +97,7 @@ def define(naming: Naming, entity: str, log: LogLocation | None, *, owns_entity:
         empty_name=f"{naming.prefix}slatewise_nothing",
         empty_file=_empty_file(naming),
     )
-    views = [
-        (view, "nothing", 0, features)
-        for view, features in (LIVE_VIEWS | {STATE_VIEW: STATE_FEATURES}).items()
-    ]
+    views = [(view, "nothing", 0, features) for view, features in (LIVE_VIEWS | {STATE_VIEW: STATE_FEATURES}).items()]
     if log:
         folder = repr(log.url) if "://" in log.url else f"_local({log.url!r})"
         text += f"log = _source('{naming.prefix}slatewise_log', {folder} + '/*.parquet')\n"

@@ -22,9 +22,7 @@ _FILE_OFFLINE_STORES = ("duckdb", "dask", "file")
 
 def join_repo(repo: Path, store: StoreConfig, feast: FeastConfig, log: LogLocation) -> UserStore:
     if store.url:
-        raise SlatewiseError(
-            "set store.url or feast.repo, not both: a joined repo names its own online store"
-        )
+        raise SlatewiseError("set store.url or feast.repo, not both: a joined repo names its own online store")
     _check_store_is_safe(_read_settings(repo / "feature_store.yaml"))
     from feast import FeatureStore
 
@@ -33,13 +31,8 @@ def join_repo(repo: Path, store: StoreConfig, feast: FeastConfig, log: LogLocati
         theirs = FeatureStore(repo_path=str(repo))
         entity = next((entity for entity in theirs.list_entities() if entity.name == feast.entity), None)
         _check_views_fit(theirs, entity, feast)
-        naming = Naming(
-            theirs.project, entity.join_key if entity else feast.entity, feast.entity_type, feast.prefix
-        )
-        online, reads_files = (
-            theirs.config.online_store,
-            theirs.config.offline_store.type in _FILE_OFFLINE_STORES,
-        )
+        naming = Naming(theirs.project, entity.join_key if entity else feast.entity, feast.entity_type, feast.prefix)
+        online, reads_files = (theirs.config.online_store, theirs.config.offline_store.type in _FILE_OFFLINE_STORES)
         definitions = define(
             naming, feast.entity, log if reads_files else None, owns_entity=not entity or _is_ours(entity)
         )
@@ -67,15 +60,11 @@ def _check_store_is_safe(settings: dict[str, Any]) -> None:
     online, registry = settings.get("online_store", "sqlite") or "none", settings.get("registry")
     kind = online if isinstance(online, str) else online.get("type", "sqlite")
     if kind not in ("sqlite", "redis"):
-        raise SlatewiseError(
-            f"the repo's online store is {kind!r}; only sqlite and redis can be written safely"
-        )
+        raise SlatewiseError(f"the repo's online store is {kind!r}; only sqlite and redis can be written safely")
     if settings.get("entity_key_serialization_version", 3) != 3:
         raise SlatewiseError("the repo needs entity_key_serialization_version: 3")
     if isinstance(registry, dict) and registry.get("enable_online_feature_view_versioning"):
-        raise SlatewiseError(
-            "the repo sets enable_online_feature_view_versioning, which would move our views' data"
-        )
+        raise SlatewiseError("the repo sets enable_online_feature_view_versioning, which would move our views' data")
 
 
 def _check_views_fit(theirs: "FeatureStore", entity: "Entity | None", feast: FeastConfig) -> None:
@@ -90,9 +79,7 @@ def _check_views_fit(theirs: "FeatureStore", entity: "Entity | None", feast: Fea
     keys = [column for view in views for column in view.entity_columns if column.name == entity.join_key]
     types = {entity.value_type, *(key.dtype.to_value_type() for key in keys)}
     if others := {kind.name.lower() for kind in types} - {feast.entity_type, "unknown"}:
-        raise SlatewiseError(
-            f"feast.entity_type is {feast.entity_type}, but {entity.name!r} is of type {min(others)}"
-        )
+        raise SlatewiseError(f"feast.entity_type is {feast.entity_type}, but {entity.name!r} is of type {min(others)}")
 
 
 def _is_ours(definition: Any) -> bool:

@@ -56,10 +56,7 @@ def _set_up(repo: Path, online: dict[str, str], naming: Naming, definitions: str
         "entity_key_serialization_version": 3,
     }
     # The registry holds absolute paths, so a repo that was moved is registered again.
-    stamp, fingerprint = (
-        repo / ".registered",
-        xxh3_64_hexdigest(os.fsencode(f"{repo}{settings}{definitions}")),
-    )
+    stamp, fingerprint = (repo / ".registered", xxh3_64_hexdigest(os.fsencode(f"{repo}{settings}{definitions}")))
     needed = [stamp.name, "registry.db", "feature_store.yaml", *([_DATABASE] if "path" in online else [])]
     if all((repo / name).exists() for name in needed) and stamp.read_text() == fingerprint:
         return

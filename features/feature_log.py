@@ -142,11 +142,7 @@ class FeatureLog:
     def _write(self, table: pa.Table, written_s: float, replaces: Sequence[str] = ()) -> None:
         times = table["time_ms"].to_numpy()
         part = _Part(
-            rows=len(table),
-            first_ms=times.min(),
-            last_ms=times.max(),
-            written_s=written_s,
-            replaces=list(replaces),
+            rows=len(table), first_ms=times.min(), last_ms=times.max(), written_s=written_s, replaces=list(replaces)
         )
         table = table.replace_schema_metadata(table.schema.metadata | {_PART_KEY: part.model_dump_json()})
         self.folder.write(f"part-{time.time_ns()}-{secrets.token_hex(4)}.parquet", _to_parquet(table))

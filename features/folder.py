@@ -25,9 +25,7 @@ class Folder:
 
     def __init__(self, url: str, endpoint_url: str | None = None) -> None:
         """`endpoint_url` is for `s3://` on a server other than Amazon's."""
-        options = (
-            {"endpoint_url": endpoint_url} if endpoint_url and url.startswith(("s3://", "s3a://")) else {}
-        )
+        options = {"endpoint_url": endpoint_url} if endpoint_url and url.startswith(("s3://", "s3a://")) else {}
         try:
             self._fs, self._root = url_to_fs(url, use_listings_cache=False, **options)
         except (ImportError, ValueError) as error:

@@ -13,14 +13,7 @@ MAX_FAMILIES = 13
 TOP_INTENTS = 5
 
 #: Items from the most watched of late to the least, in tiers that each draw this share of all viewing.
-REACH_SHARES = {
-    "blockbuster": 0.05,
-    "hit": 0.07,
-    "popular": 0.13,
-    "known": 0.2,
-    "niche": 0.25,
-    "obscure": 0.3,
-}
+REACH_SHARES = {"blockbuster": 0.05, "hit": 0.07, "popular": 0.13, "known": 0.2, "niche": 0.25, "obscure": 0.3}
 
 #: (family, name) of the intents numbered from 0. Creators, topics and attribute values follow them.
 FIXED_INTENTS = (

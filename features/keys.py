@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 from xxhash import xxh3_64_intdigest
 
-from slatewise.features.compiled import Array, kernel, step
+from slatewise.features.compiled import Array, inlined, kernel, step
 
 #: No id has this key. It marks an empty slot, or a field that was not given.
 NO_KEY = 0
@@ -24,7 +24,7 @@ def text_key(text: str) -> int:
 
 def id_keys(ids: Sequence[str]) -> Array:
     """The keys of many item ids or intent names, as i8[ids]. One JSON array is their fastest way in."""
-    return _hash_json_strings(np.frombuffer(orjson.dumps(ids), np.uint8), len(ids))
+    return read_ids(np.frombuffer(orjson.dumps(ids), np.uint8), len(ids))[0]
 
 
 @step
@@ -37,19 +37,25 @@ def scramble(value: int) -> int:
 
 
 @kernel
-def _hash_json_strings(text: Array, count: int) -> Array:
-    """FNV-1a over each string of a compact JSON array, as it is spelled there."""
-    keys = np.empty(count, np.int64)
-    at = 2  # past `["`
+def read_ids(text: Array, count: int) -> tuple[Array, Array]:
+    """The keys i8[count] of the strings in orjson's arrays, u1[...] end to end, and their places i4[count, 2].
+
+    A key is FNV-1a over the string as it is spelled there. A place takes in the quotes.
+    """
+    keys, places = np.empty(count, np.int64), np.empty((count, 2), np.int32)
+    at, one = np.uint64(0), np.uint64(1)
     for index in range(count):
+        while text[at] != _QUOTE:
+            at += one
+        places[index, 0], at = at, at + one
         state, escaped = np.uint64(0xCBF29CE484222325), False
         while escaped or text[at] != _QUOTE:
             escaped = not escaped and text[at] == _BACKSLASH
             state = (state ^ np.uint64(text[at])) * np.uint64(0x100000001B3)
-            at += 1
-        keys[index] = scramble(int(np.int64(state)))
-        at += 3  # past `","`
-    return keys
+            at += one
+        at += one
+        keys[index], places[index, 1] = scramble(int(np.int64(state))), at
+    return keys, places
 
 
 @step
@@ -61,7 +67,7 @@ def table_mask(entries: int) -> int:
     return slots - 1
 
 
-@step
+@inlined
 def find_slot(table: Array, mask: int, key: int) -> int:
     """The slot of `table[: mask + 1]` that holds the key, or the empty one where it belongs."""
     slot = key & mask
@@ -70,7 +76,7 @@ def find_slot(table: Array, mask: int, key: int) -> int:
     return slot
 
 
-@step
+@inlined
 def add_key(table: Array, mask: int, key: int) -> bool:
     """Add a key to a set. Returns whether it is new."""
     slot = find_slot(table, mask, key)

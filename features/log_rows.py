@@ -46,9 +46,7 @@ class LogPiece(NamedTuple):
     explored: Array
 
 
-def make_piece(
-    user_ids: list[str], model_version: str, notes: Array, moments: Moments, events: Array
-) -> LogPiece:
+def make_piece(user_ids: list[str], model_version: str, notes: Array, moments: Moments, events: Array) -> LogPiece:
     parts = (moments.profiles, moments.evidence, moments.label_keys, moments.label_shares, moments.explored)
     return LogPiece(user_ids, model_version, notes, *(part.take(events, axis=0) for part in parts))
 
@@ -85,9 +83,7 @@ def to_table(pieces: Sequence[LogPiece], families: Sequence[str]) -> pa.Table:
 def empty_table() -> pa.Table:
     """Every column but those of the families."""
     nothing = np.empty((0, 0))
-    piece = LogPiece(
-        [], "", np.empty(0, NOTE), np.empty(0, PROFILE), nothing, nothing, nothing, np.empty(0, np.int8)
-    )
+    piece = LogPiece([], "", np.empty(0, NOTE), np.empty(0, PROFILE), nothing, nothing, nothing, np.empty(0, np.int8))
     return to_table([piece], ())
 
 

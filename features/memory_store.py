@@ -19,7 +19,9 @@ class MemoryStore(UserStore):
 
     def read(self, user_ids: Sequence[str], known_versions: Sequence[bytes]) -> list[Stored | None]:
         found = [self.users.get(user_id, ABSENT) for user_id in user_ids]
-        return [None if known and user.version == known else user for user, known in zip(found, known_versions, strict=True)]
+        return [
+            None if known and user.version == known else user for user, known in zip(found, known_versions, strict=True)
+        ]
 
     def write(self, writes: Writes, version: bytes) -> list[str]:
         conflicts = []

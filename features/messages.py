@@ -109,9 +109,7 @@ class Request(Message):
     @model_validator(mode="after")
     def _check_parallel_lists(self) -> Self:
         if self.scores is not None and len(self.scores) != len(self.item_ids or ()):
-            raise ValueError(
-                f"scores has {len(self.scores)} entries but item_ids has {len(self.item_ids or ())}"
-            )
+            raise ValueError(f"scores has {len(self.scores)} entries but item_ids has {len(self.item_ids or ())}")
         return self
 
 

@@ -56,9 +56,7 @@ class Moments(NamedTuple):
 
     def take(self, events: Array) -> "Moments":
         histories = {"history_keys": self.history_keys, "history_rows": self.history_rows}
-        taken = {
-            name: part.take(events, axis=0) for name, part in self._asdict().items() if name not in histories
-        }
+        taken = {name: part.take(events, axis=0) for name, part in self._asdict().items() if name not in histories}
         return Moments(**taken, **histories)
 
 
@@ -81,9 +79,7 @@ def _tally_history(state: UserState, tally: Tally, catalog: CatalogArrays, momen
 
 
 @step
-def _label(
-    tally: Tally, members: int, catalog: CatalogArrays, row: int, seed: int, moments: Moments, e: int
-) -> None:
+def _label(tally: Tally, members: int, catalog: CatalogArrays, row: int, seed: int, moments: Moments, e: int) -> None:
     """Of an item's several intents in a family one is drawn, which gives their mean loss in expectation."""
     item = catalog.items[row]
     t = item["start"]
@@ -98,9 +94,7 @@ def _label(
         if family == CREATOR:
             moments.explored[e] = slot < 0
         moments.label_keys[e, family] = catalog.intents[intent]["key"]
-        moments.label_shares[e, family, CATALOG_SHARE] = catalog_share(
-            catalog.intents, catalog.family_sizes, intent
-        )
+        moments.label_shares[e, family, CATALOG_SHARE] = catalog_share(catalog.intents, catalog.family_sizes, intent)
         for h in range(HORIZONS if slot >= 0 else 0):
             moments.label_shares[e, family, h] = tally.weights[slot, h] / tally.totals[family, h]
 
@@ -133,11 +127,7 @@ def _apply_batch(
         while next_event < len(events) and events[by_user[next_event]]["user"] == user:
             e = by_user[next_event]
             event, next_event = events[e], next_event + 1
-            row = (
-                find_row(catalog.table, catalog.table_rows, item_keys[e])
-                if event["kind"] == WATCH
-                else UNKNOWN
-            )
+            row = find_row(catalog.table, catalog.table_rows, item_keys[e]) if event["kind"] == WATCH else UNKNOWN
             duration_s = 0.0 if row == UNKNOWN else catalog.items[row]["duration_s"]
             outcome = moments.outcomes[e] = apply_event(state, event, item_keys[e], duration_s, rules)
             if outcome == IGNORED:
@@ -165,9 +155,7 @@ def _apply_batch(
                 moments.evidence[e, family] = tally.totals[CREATOR if family == EXPLORATION else family, SLOW]
         changes.has_events[user] = header["sessions"] > 0
         start = changes.starts[user]
-        changes.starts[user + 1] = (
-            pack(state, changes.words, start) if changes.last_event[user] >= 0 else start
-        )
+        changes.starts[user + 1] = pack(state, changes.words, start) if changes.last_event[user] >= 0 else start
 
 
 class Applier:

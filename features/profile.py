@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from slatewise.features.catalog import UNKNOWN, CatalogArrays
-from slatewise.features.compiled import Array, step
+from slatewise.features.compiled import Array, Record, step
 from slatewise.features.intents import CREATOR, FLAT, LAST, REACH, RECENT, SLOW, TOPIC, WIDEST_REACH
 from slatewise.features.keys import add_key, clear_table
 from slatewise.features.state import NEVER, UserState
@@ -22,14 +22,7 @@ SESSION_FEATURES = (
     "gap_before_s",
     "last_event_ms",
 )
-DIVERSITY_FEATURES = (
-    "score",
-    "lifetime_watches",
-    "sample_size",
-    "percentile",
-    "topic_entropy",
-    "repeat_creator_ratio",
-)
+DIVERSITY_FEATURES = ("score", "lifetime_watches", "sample_size", "percentile", "topic_entropy", "repeat_creator_ratio")
 #: Inputs of the intent model that are logged, and not kept online.
 CONTEXT_FEATURES = (
     "hour",
@@ -77,30 +70,26 @@ def _seconds_since(then_ms: int, now_ms: int) -> float:
 
 
 @step
-def _describe_session(header: Array, now_ms: int, is_open: bool, out: Array) -> None:
+def _describe_session(header: Record, now_ms: int, is_open: bool, out: Record) -> None:
     out["last_event_ms"] = np.nan if header["last_event_ms"] == NEVER else header["last_event_ms"]
     out["idle_s"] = _seconds_since(header["last_event_ms"], now_ms)
     out["watch_count"] = header["session_watches"] * is_open
     out["skip_count"] = header["session_skips"] * is_open
     out["watch_seconds"] = max(header["session_seconds"], 0.0) * is_open
-    out["duration_s"] = (
-        _seconds_since(header["session_start_ms"], header["last_event_ms"]) if is_open else 0.0
-    )
+    out["duration_s"] = _seconds_since(header["session_start_ms"], header["last_event_ms"]) if is_open else 0.0
     out["gap_before_s"] = header["gap_before_s"] if is_open else out["idle_s"]
     completions = header["session_completions"] * is_open
     out["completion_ratio"] = header["session_completion_sum"] / completions if completions else np.nan
 
 
 @step
-def _describe_habits(state: UserState, now_ms: int, utc_offset_minutes: int, out: Array) -> None:
+def _describe_habits(state: UserState, now_ms: int, utc_offset_minutes: int, out: Record) -> None:
     header, length = state.header[0], state.header[0]["history"]
     local_hours = (now_ms + utc_offset_minutes * 60_000) / _HOUR_MS
     out["hour"], out["weekday"] = local_hours % 24, (local_hours // 24 + _EPOCH_WEEKDAY) % 7
     newest_ms = state.history[length - 1]["time_ms"] if length else NEVER
     out["since_consumed_s"] = _seconds_since(newest_ms, now_ms)
-    out["previous_gap_s"] = _seconds_since(
-        state.history[length - 2]["time_ms"] if length > 1 else NEVER, newest_ms
-    )
+    out["previous_gap_s"] = _seconds_since(state.history[length - 2]["time_ms"] if length > 1 else NEVER, newest_ms)
     out["age_s"] = _seconds_since(header["first_event_ms"], now_ms)
     out["sessions"], out["skip_streak"] = header["sessions"], header["skip_streak"]
     out["lifetime_watches"], out["lifetime_skips"] = header["lifetime_watches"], header["lifetime_skips"]
@@ -109,9 +98,7 @@ def _describe_habits(state: UserState, now_ms: int, utc_offset_minutes: int, out
 
 
 @step
-def _describe_tastes(
-    tally: Tally, members: int, catalog: CatalogArrays, session_from: int, out: Array
-) -> None:
+def _describe_tastes(tally: Tally, members: int, catalog: CatalogArrays, session_from: int, out: Record) -> None:
     topics = creators = session_topics = session_creators = unseen = 0
     entropy = unseen_last = unseen_recent = unseen_slow = creators_popularity = reach = 0.0
     for slot in range(members):
@@ -132,14 +119,10 @@ def _describe_tastes(
             unseen_recent += left * tally.weights[slot, RECENT]
             unseen_slow += left * tally.weights[slot, SLOW]
         elif member["family"] == REACH:
-            reach += (
-                (member["intent"] - WIDEST_REACH) * tally.weights[slot, RECENT] / tally.totals[REACH, RECENT]
-            )
+            reach += (member["intent"] - WIDEST_REACH) * tally.weights[slot, RECENT] / tally.totals[REACH, RECENT]
     is_known = tally.totals[REACH, FLAT] > 0
     out["unseen_popularity"] = max(creators_popularity - tally.popularity[0], 0.0) if is_known else np.nan
-    out["watched_popularity"], out["mean_reach"] = (
-        (tally.popularity[0], reach) if is_known else (np.nan, np.nan)
-    )
+    out["watched_popularity"], out["mean_reach"] = (tally.popularity[0], reach) if is_known else (np.nan, np.nan)
     out["history_topics"], out["history_creators"], out["topic_entropy"] = topics, creators, entropy
     out["distinct_topics"], out["distinct_creators"] = session_topics, session_creators
     out["unseen_last"], out["unseen_recent"], out["unseen_slow"] = unseen_last, unseen_recent, unseen_slow
@@ -162,15 +145,13 @@ def describe(
     catalog: CatalogArrays,
     last_row: int,
     key_table: Array,
-    out: Array,
+    out: Record,
 ) -> None:
     """Fill the PROFILE record `out`. `tally` is of the state's history, whose newest item is at `last_row`."""
     header, length = state.header[0], state.header[0]["history"]
     is_open = now_ms - header["last_event_ms"] <= session_gap_ms
     session_from = length
-    while (
-        is_open and session_from and state.history[session_from - 1]["time_ms"] >= header["session_start_ms"]
-    ):
+    while is_open and session_from and state.history[session_from - 1]["time_ms"] >= header["session_start_ms"]:
         session_from -= 1
     _describe_session(header, now_ms, is_open, out)
     _describe_habits(state, now_ms, utc_offset_minutes, out)

@@ -24,16 +24,12 @@ def as_rewind() -> Iterator[None]:
     try:
         yield
     except AuthenticationError as error:
-        raise SlatewiseError(
-            f"Redis refused the login (check store.url and store.password): {error}"
-        ) from None
+        raise SlatewiseError(f"Redis refused the login (check store.url and store.password): {error}") from None
     except NoPermissionError as error:
         raise SlatewiseError(f"Redis's access rules do not allow this: {error}") from None
     except (RedisError, RedisClusterException) as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            raise SlatewiseError(
-                f"Redis's certificate is not trusted (check store.ca_file): {error}"
-            ) from None
+            raise SlatewiseError(f"Redis's certificate is not trusted (check store.ca_file): {error}") from None
         raise RewindError(f"Redis failed: {error}") from None
 
 
@@ -55,9 +51,7 @@ def server_options(config: StoreConfig) -> dict[str, Any]:
     files = {"ca_certs": config.ca_file, "certfile": config.cert_file, "keyfile": config.key_file}
     for name, path in files.items():
         if path and not options["ssl"]:
-            raise SlatewiseError(
-                "store.ca_file, cert_file and key_file need a store.url that begins with rediss://"
-            )
+            raise SlatewiseError("store.ca_file, cert_file and key_file need a store.url that begins with rediss://")
         if path and not path.is_file():
             raise SlatewiseError(f"store: there is no certificate or key file {path}")
         options[f"ssl_{name}"] = path and str(path.resolve())

@@ -22,14 +22,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from slatewise.features.errors import RewindError, SlatewiseError
 from slatewise.features.redis_client import Client, as_rewind, server_info
 from slatewise.features.store import ABSENT, Naming, Stored, UserStore, Writes
-from slatewise.features.views import (
-    LIVE_VIEWS,
-    LOGGED_VIEWS,
-    STATE_VIEW,
-    decode_bytes,
-    encode_bytes,
-    encode_timestamps,
-)
+from slatewise.features.views import LIVE_VIEWS, LOGGED_VIEWS, STATE_VIEW, decode_bytes, encode_bytes, encode_timestamps
 
 _SCRIPT = files(__package__).joinpath("redis_store.lua").read_text()
 #: Keeps one call, during which Redis serves nobody else, to a few milliseconds.
@@ -100,23 +93,13 @@ class RedisStore(UserStore):
     def write(self, writes: Writes, version: bytes) -> list[str]:
         keys = self.naming.entity_keys(writes.user_ids, self._project)
         encoded = {version: encode_bytes(version) for version in set(writes.expected)}
-        columns: list[Iterable[object]] = [
-            keys,
-            map(encoded.get, writes.expected),
-            map(encode_bytes, writes.states),
-        ]
+        columns: list[Iterable[object]] = [keys, map(encoded.get, writes.expected), map(encode_bytes, writes.states)]
         columns.append(repeat(encode_timestamps(np.array([time.time()]))[0]))
         fields, erased = self._state_fields, self._state_fields + self._live_fields + self._logged_fields
         if writes.features:
             fields, erased = self._state_fields + self._live_fields, []
-            columns += [
-                *writes.features.columns(),
-                *[encode_timestamps(writes.features.seconds)] * len(LIVE_VIEWS),
-            ]
-        rows, shared = (
-            list(zip(*columns, strict=False)),
-            (encode_bytes(version), fields, erased, self._key_ttl_s),
-        )
+            columns += [*writes.features.columns(), *[encode_timestamps(writes.features.seconds)] * len(LIVE_VIEWS)]
+        rows, shared = (list(zip(*columns, strict=False)), (encode_bytes(version), fields, erased, self._key_ttl_s))
         return [
             writes.user_ids[places[number - 1]]
             for shard, places in self._route(keys)
@@ -130,9 +113,7 @@ class RedisStore(UserStore):
             shard.call("mark", self._own_key(shard.tag, "offsets"), rows)
 
     def scan(self) -> Iterator[dict[str, bytes]]:
-        start, end = (
-            re.sub(rb"[][*?\\]", rb"\\\g<0>", part) for part in (self.naming.key_start, self._project)
-        )
+        start, end = (re.sub(rb"[][*?\\]", rb"\\\g<0>", part) for part in (self.naming.key_start, self._project))
         for shard in self._shards:
             cursor: Any = "0"
             while cursor:
@@ -152,8 +133,7 @@ class RedisStore(UserStore):
         reply = self._shards[self._owner(tag)].call("marks", self._own_key(tag, "offsets"), ())
         numbers = ([int(word) for word in value.split()] for value in reply[1::2])
         return {
-            source.decode(): _Mark(offset, tags)
-            for source, (offset, *tags) in zip(reply[::2], numbers, strict=True)
+            source.decode(): _Mark(offset, tags) for source, (offset, *tags) in zip(reply[::2], numbers, strict=True)
         }
 
     def _own_key(self, tag: int, name: str) -> str:
@@ -168,9 +148,7 @@ class RedisStore(UserStore):
         return len(key) == at + 4 + int.from_bytes(key[at : at + 4], "little") + len(self._project)
 
     def _fields(self, views: Mapping[str, Iterable[str]]) -> list[bytes]:
-        names = [
-            f"{self.naming.prefix}{view}:{name}" for view, features in views.items() for name in features
-        ]
+        names = [f"{self.naming.prefix}{view}:{name}" for view, features in views.items() for name in features]
         return [mmh3.hash(name, signed=False).to_bytes(4, "little") for name in names]
 
     def _time_field(self, view: str) -> bytes:

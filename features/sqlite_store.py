@@ -44,36 +44,25 @@ class SqliteStore(UserStore):
             pairs = zip(keys, known_versions, strict=True)
             states = self._select("state", [key for key, known in pairs if versions.get(key, known) != known])
         return [
-            Stored(versions[key], states[key]) if key in states else None if key in versions else ABSENT
-            for key in keys
+            Stored(versions[key], states[key]) if key in states else None if key in versions else ABSENT for key in keys
         ]
 
     def write(self, writes: Writes, version: bytes) -> list[str]:
         keys = self.naming.entity_keys(writes.user_ids)
         with self._transaction("IMMEDIATE") as db:
             versions = self._select("version", keys)
-            matches = [
-                versions.get(key, b"") == expected
-                for key, expected in zip(keys, writes.expected, strict=True)
-            ]
+            matches = [versions.get(key, b"") == expected for key, expected in zip(keys, writes.expected, strict=True)]
             # In key order, the writes walk each index once.
             rows = sorted((row for row, match in enumerate(matches) if match), key=keys.__getitem__)
             if writes.features:
                 columns, seconds = iter(writes.features.columns()), writes.features.seconds.tolist()
                 for view, features in LIVE_VIEWS.items():
-                    self._upsert(
-                        view, {name: next(columns) for name in features}, keys, seconds, rows
-                    )
+                    self._upsert(view, {name: next(columns) for name in features}, keys, seconds, rows)
             else:
                 tables = {name for (name,) in db.execute("SELECT '\"' || name || '\"' FROM sqlite_master")}
                 for table in tables & set(map(self._table, [*LIVE_VIEWS, *LOGGED_VIEWS, STATE_VIEW])):
-                    db.executemany(
-                        f"DELETE FROM {table} WHERE entity_key = ?", [(keys[row],) for row in rows]
-                    )
-            state = {
-                "state": list(map(encode_bytes, writes.states)),
-                "version": [encode_bytes(version)] * len(keys),
-            }
+                    db.executemany(f"DELETE FROM {table} WHERE entity_key = ?", [(keys[row],) for row in rows])
+            state = {"state": list(map(encode_bytes, writes.states)), "version": [encode_bytes(version)] * len(keys)}
             kept = [row for row in rows if writes.states[row]]
             self._upsert(STATE_VIEW, state, keys, [int(time.time())] * len(keys), kept)
         return [user_id for user_id, match in zip(writes.user_ids, matches, strict=True) if not match]
@@ -117,7 +106,7 @@ class SqliteStore(UserStore):
             raise RewindError(f"the online store {self._path} failed: {error}") from error
 
     def _select(self, feature: str, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-        found = {}
+        found: dict[bytes, bytes] = {}
         for start in range(0, len(keys), _PAGE):
             page = keys[start : start + _PAGE]
             query = f"""SELECT entity_key, value FROM {self._states}
@@ -126,18 +115,14 @@ class SqliteStore(UserStore):
         return found
 
     def _upsert(
-        self,
-        view: str,
-        columns: Mapping[str, Sequence[bytes]],
-        keys: list[bytes],
-        seconds: list[int],
-        rows: list[int],
+        self, view: str, columns: Mapping[str, Sequence[bytes]], keys: list[bytes], seconds: list[int], rows: list[int]
     ) -> None:
         """One statement a user, for all of a view's features."""
         values = ", ".join(f"(?1, '{name}', ?{number}, ?2)" for number, name in enumerate(columns, 3))
         table = list(zip(keys, seconds, *columns.values(), strict=True))
         self._db.executemany(
             f"""INSERT INTO {self._table(view)} (entity_key, feature_name, value, event_ts) VALUES {values}
-            ON CONFLICT (entity_key, feature_name) DO UPDATE SET value = excluded.value, event_ts = excluded.event_ts""",
+            ON CONFLICT (entity_key, feature_name)
+            DO UPDATE SET value = excluded.value, event_ts = excluded.event_ts""",
             map(table.__getitem__, rows),
         )

@@ -66,20 +66,14 @@ HEADER = np.dtype(
 )
 WATCHED = np.dtype([("item", "<i8"), ("time_ms", "<i8")])
 PLAYBACK = np.dtype(
-    [
-        ("key", "<i8"),
-        ("session_start_ms", "<i8"),
-        ("consumed", "<i8"),
-        ("watch_s", "<f8"),
-        ("completion", "<f8"),
-    ]
+    [("key", "<i8"), ("session_start_ms", "<i8"), ("consumed", "<i8"), ("watch_s", "<f8"), ("completion", "<f8")]
 )
 OFFSET = np.dtype([("source", "<i8"), ("offset", "<i8"), ("stamp", "<i8")])
 
 #: The tables, in the order of their lengths in the header, and the words in one entry of each.
 HISTORY, RECENT, PLAYBACKS, OFFSETS = range(4)
 _WIDTHS = (2, 1, 5, 3)
-HEADER_WORDS = len(HEADER)
+HEADER_WORDS = HEADER.itemsize // 8
 #: The most that one event can add: two recent keys, and an entry in each other table.
 WORDS_PER_EVENT = sum(_WIDTHS) + 1
 
@@ -101,9 +95,7 @@ def make_state(config: StateConfig) -> UserState:
     capacities = np.array([config.history, config.recent_events, _OPEN_PLAYBACKS, _SOURCES])
     bounds = HEADER_WORDS + np.append(0, np.cumsum(capacities * _WIDTHS))
     words = np.zeros(bounds[-1], np.int64)
-    parts = zip(
-        np.split(words, bounds[:-1]), (HEADER, WATCHED, np.dtype(np.int64), PLAYBACK, OFFSET), strict=True
-    )
+    parts = zip(np.split(words, bounds[:-1]), (HEADER, WATCHED, np.dtype(np.int64), PLAYBACK, OFFSET), strict=True)
     return UserState(words, bounds[:-1], capacities, *(part.view(dtype) for part, dtype in parts))
 
 
@@ -111,9 +103,7 @@ def check_format(user_id: str, stored: bytes) -> bytes:
     """Refuse a state that compiled code could not read safely."""
     words = memoryview(stored)[: len(stored) // 8 * 8].cast("q")
     if len(words) and words[0] > STATE_FORMAT:
-        raise SlatewiseError(
-            f"the state of user {user_id!r} has format {words[0]}: upgrade Slatewise to read it"
-        )
+        raise SlatewiseError(f"the state of user {user_id!r} has format {words[0]}: upgrade Slatewise to read it")
     if len(words) >= HEADER_WORDS and words[0] == STATE_FORMAT and min(lengths := words[1:5]) >= 0:
         used = sum(length * width for length, width in zip(lengths, _WIDTHS, strict=True))
         if len(stored) == 8 * (HEADER_WORDS + used):

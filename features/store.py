@@ -17,7 +17,6 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field, SecretStr, field_validator
 
-from slatewise.features.compiled import Array
 from slatewise.features.config import Config, Duration
 from slatewise.features.errors import DeadLetterError
 from slatewise.features.views import LiveFeatures
@@ -98,9 +97,7 @@ class Naming:
     def check_user_id(self, user_id: str) -> None:
         """`7` and `007` would share an int64 key, so only one spelling is taken."""
         if self.entity_type == "int64" and not _is_int64(user_id):
-            raise DeadLetterError(
-                "invalid", "user_id: the Feast entity is an int64, so it must be a plain integer"
-            )
+            raise DeadLetterError("invalid", "user_id: the Feast entity is an int64, so it must be a plain integer")
 
 
 class Stored(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slatewise.features.catalog import UNKNOWN, Catalog, CatalogArrays, intent_of
-from slatewise.features.compiled import Array, step
+from slatewise.features.compiled import Array, inlined, step
 from slatewise.features.intents import CREATOR, DECAYS, HORIZONS
 from slatewise.features.state import MAX_HISTORY
 
@@ -30,7 +30,7 @@ def make_tally(catalog: Catalog) -> Tally:
     return Tally(np.empty(capacity, MEMBER), np.empty((capacity, HORIZONS)), totals, repeats, np.empty(1))
 
 
-@step
+@inlined
 def member_slot(members: Array, count: int, intents: Array, intent: int) -> int:
     """Where an intent is among the first `count` members, or -1. A slot left by another tally fails the check."""
     slot = intents[intent]["tally_slot"]
@@ -61,11 +61,7 @@ def count_intents(tally: Tally, catalog: CatalogArrays, rows: Array, start: int,
             if slot >= count or members[slot]["intent"] != intent:
                 slot = catalog.intents[intent]["tally_slot"] = np.uint32(count)
                 count += 1
-                members[slot]["intent"], members[slot]["family"], members[slot]["watches"] = (
-                    intent,
-                    tag["family"],
-                    0,
-                )
+                members[slot]["intent"], members[slot]["family"], members[slot]["watches"] = (intent, tag["family"], 0)
                 for h in range(HORIZONS):
                     weights[slot, h] = 0.0
             elif tag["family"] == CREATOR:

@@ -11,12 +11,7 @@ import numpy as np
 
 from slatewise.features.compiled import Array
 from slatewise.features.intents import TOP_INTENTS
-from slatewise.features.profile import (
-    CONTEXT_FEATURES,
-    DIVERSITY_FEATURES,
-    INTEGER_FEATURES,
-    SESSION_FEATURES,
-)
+from slatewise.features.profile import CONTEXT_FEATURES, DIVERSITY_FEATURES, INTEGER_FEATURES, SESSION_FEATURES
 
 Kind = Literal["int", "float", "string", "strings", "floats", "bytes"]
 LENGTH_PRIORS = ("short_visit", "medium_visit", "long_visit")
@@ -99,7 +94,7 @@ def _encode_numbers(values: Array, kind: Kind, integer_tag: int = _INT64) -> lis
         bits = np.where(missing, 0, values).astype(np.int64).view(np.uint64)
         groups = max(-(-int(bits.max(initial=0)).bit_length() // 7), 1)
         table = np.full((len(values), 1 + groups), integer_tag, np.uint8)
-        table[:, 1:] = bits[:, None] >> np.arange(0, 7 * groups, 7, np.uint64) & 0x7F
+        table[:, 1:] = bits[:, None] >> np.arange(0, 7 * groups, 7, dtype=np.uint64) & 0x7F
         table[:, 1:-1] |= 0x80
     column = _split(table)
     for row in np.flatnonzero(missing).tolist():
@@ -117,9 +112,7 @@ def _encode_probabilities(values: Array) -> list[bytes]:
 
 def _encode_names(intents: Array, intent_names: Sequence[str]) -> list[bytes]:
     distinct, places = np.unique(intents, return_inverse=True)
-    entries = [
-        encode_bytes(intent_names[intent].encode()) if intent >= 0 else b"" for intent in distinct.tolist()
-    ]
+    entries = [encode_bytes(intent_names[intent].encode()) if intent >= 0 else b"" for intent in distinct.tolist()]
     rows = np.array(entries, object)[places.reshape(intents.shape)].tolist()
     return [_delimited(_STRING_LIST, b"".join(row)) for row in rows]
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from slatewise.features.compiled import Array, step
+from slatewise.features.compiled import Array, Record, inlined, step
 from slatewise.features.intents import MAX_FAMILIES
 
 ScoreKind = Literal["relative", "logit", "probability"]
@@ -90,7 +90,7 @@ class Values(NamedTuple):
     families: Array  # FAMILY[families]
 
 
-@step
+@inlined
 def _term(exponent: float, factor: float) -> int:
     return int(_ONE * exponent * math.log(factor))
 
@@ -110,7 +110,7 @@ def _to_relevance(scores: Array, count: int, kind: int, relevance: Array) -> Non
         relevance[j] = 1.0 if lowest == highest else (scale * scores[j] - shift) / (scale * highest - shift)
 
 
-@step
+@inlined
 def blended_terms(alignments: Array, start: int, end: int, beliefs: Array, families: Array) -> int:
     """The sum of a candidate's terms for the families in which it has several intents."""
     total, factor = 0, 0.0
@@ -144,7 +144,7 @@ def _weigh_intents(pool: Pool, count: int, intents: int, out: Values) -> float:
 
 
 @step
-def prepare(pool: Pool, count: int, intents: int, policy: Array, strength: float, out: Values) -> None:
+def prepare(pool: Pool, count: int, intents: int, policy: Record, strength: float, out: Values) -> None:
     """Set the first beliefs and every candidate's value, less its neutral terms."""
     relevance, values, beliefs = out.relevance, out.values, out.beliefs
     _to_relevance(pool.scores, count, policy["score_kind"], relevance)
@@ -169,9 +169,7 @@ def prepare(pool: Pool, count: int, intents: int, policy: Array, strength: float
 
     for j in range(count):
         start, end = pool.starts[j], pool.starts[j + 1]
-        out.blends[j] = (
-            blended_terms(pool.alignments, start, end, beliefs, out.families) if out.has_blend[j] else 0
-        )
+        out.blends[j] = blended_terms(pool.alignments, start, end, beliefs, out.families) if out.has_blend[j] else 0
         values[j] = _term(1.0, relevance[j]) + out.blends[j] if relevance[j] > 0 else _NO_RELEVANCE
         for f in range(0 if relevance[j] > 0 else policy["families"]):
             out.follows[f, j] = _FIXED
@@ -197,16 +195,16 @@ def neutral_change(pool: Pool, intents: int, f: int, out: Values) -> int:
     return int(family["neutral_term"] - before)
 
 
-@step
-def remaining_belief(policy: Array, relevance: float, strength: float) -> float:
+@inlined
+def remaining_belief(policy: Record, relevance: float, strength: float) -> float:
     """How much of the belief in an item's intents is left if the viewer passes over it."""
     scale = policy["satisfaction"] if policy["score_kind"] == _RELATIVE else 1.0
     remaining = 1.0 - min(scale * relevance, _MAX_PASS_PROBABILITY)
     return float(remaining if strength == 1 else remaining**strength)
 
 
-@step
-def wane(belief: Array, exponent: float, remaining: float) -> int:
+@inlined
+def wane(belief: Record, exponent: float, remaining: float) -> int:
     """Shrink one BELIEF record, and return how much its term changes."""
     before = belief["term"]
     belief["belief"] = max(belief["belief"] * remaining, _LEAST_BELIEF)

@@ -83,12 +83,7 @@ class CandidateModel:
         return len(self._edua.item_points)
 
     def retrieve(
-        self,
-        history_starts: Array,
-        history_items: Array,
-        users: Array,
-        count: int,
-        exclude_history: bool = True,
+        self, history_starts: Array, history_items: Array, users: Array, count: int, exclude_history: bool = True
     ) -> tuple[Array, Array]:
         """Each row's best items (int32[n, count], padded with -1) and relevance (float32, 1 down to above 0).
 
@@ -117,9 +112,7 @@ class CandidateModel:
         relevance = np.exp(np.clip((logits - best) * self._tensors["sharpness"], _LEAST_LOG_RELEVANCE, 0))
         return items, relevance * (items >= 0)
 
-    def _score(
-        self, starts: Array, history: Array, users: Array, exclude: bool, items: Array, logits: Array
-    ) -> None:
+    def _score(self, starts: Array, history: Array, users: Array, exclude: bool, items: Array, logits: Array) -> None:
         if isinstance(self._source, Shortlister):
             width = max(self._tensors["shortlist"].item(), items.shape[1])
             self._ranker.rank(self._source.shortlist(starts, history, users, width, exclude), items, logits)
@@ -130,9 +123,7 @@ class CandidateModel:
     def _checked(self, starts: Array, history: Array, users: Array) -> tuple[Array, Array, Array]:
         """The compiled loops check no bounds."""
         if len(starts) != len(users) + 1 or starts[0] < 0 or starts[-1] > len(history):
-            raise ValueError(
-                "history_starts must have one more entry than users, and lie within history_items"
-            )
+            raise ValueError("history_starts must have one more entry than users, and lie within history_items")
         if (starts[1:] < starts[:-1]).any():
             raise ValueError("history_starts must not fall")
         used = history[starts[0] : starts[-1]]
@@ -147,9 +138,7 @@ class CandidateModel:
         )
 
 
-def train_candidate_model(
-    interactions: Interactions, config: CandidateModelConfig, seed: int = 0
-) -> CandidateModel:
+def train_candidate_model(interactions: Interactions, config: CandidateModelConfig, seed: int = 0) -> CandidateModel:
     """The same interactions, settings and seed give the same model."""
     if config.kind == "blend":
         return _train_blend(interactions, config, seed)
@@ -160,9 +149,7 @@ def train_candidate_model(
     return serve_edua(trainer.export(), interactions, config, seed)
 
 
-def serve_edua(
-    edua: Edua, interactions: Interactions, config: CandidateModelConfig, seed: int = 0
-) -> CandidateModel:
+def serve_edua(edua: Edua, interactions: Interactions, config: CandidateModelConfig, seed: int = 0) -> CandidateModel:
     """EDUA alone, with an index if the catalogue is large."""
     tensors = _common_tensors(edua, log_popularity(interactions), config)
     if len(edua.item_points) >= config.index_from_items:
@@ -193,9 +180,7 @@ def _train_blend(interactions: Interactions, config: CandidateModelConfig, seed:
     trainer.fit(_CATCH_UP)
     signals = count_signals(interactions, config.links, config.ease_items, config.ease_l2)
     tensors = _common_tensors(trainer.export(), signals.popularity, config)
-    return CandidateModel(
-        tensors | flatten(signals) | flatten(ranker) | {"shortlist": np.array([config.shortlist])}
-    )
+    return CandidateModel(tensors | flatten(signals) | flatten(ranker) | {"shortlist": np.array([config.shortlist])})
 
 
 def _common_tensors(edua: Edua, popularity: Array, config: CandidateModelConfig) -> dict[str, Array]:

@@ -78,17 +78,7 @@ class Shortlister(threading.local):
             np.zeros((len(users), width), np.int32),
             np.zeros((len(users), FEATURES, width), np.float32),
         )
-        _fill(
-            self.signals,
-            self.popular,
-            self.edua.item_points,
-            queries,
-            starts,
-            items,
-            exclude,
-            self.scratch,
-            out,
-        )
+        _fill(self.signals, self.popular, self.edua.item_points, queries, starts, items, exclude, self.scratch, out)
         return out
 
 
@@ -180,9 +170,7 @@ def _choose(popular: Array, used: int, scratch: _Scratch, chosen: Array) -> int:
 
 
 @step
-def _describe(
-    signals: Signals, history: Array, chosen: Array, size: int, scratch: _Scratch, features: Array
-) -> None:
+def _describe(signals: Signals, history: Array, chosen: Array, size: int, scratch: _Scratch, features: Array) -> None:
     """Write every feature but EDUA's score."""
     topic_starts, topics, topic_totals = signals.topic_starts, signals.topics, scratch.topic_totals
     length = min(len(history), len(signals.age_weights))

@@ -58,9 +58,7 @@ def check_tensors(tensors: Mapping[str, Array]) -> None:
     """Raise ValueError unless these are all the tensors of one model."""
     layout = _BLEND if "shortlist" in tensors else _INDEXED if "index" in tensors else _EXACT
     if tensors.keys() != layout.keys():
-        raise ValueError(
-            f"candidate model: missing or unknown tensors {sorted(tensors.keys() ^ layout.keys())}"
-        )
+        raise ValueError(f"candidate model: missing or unknown tensors {sorted(tensors.keys() ^ layout.keys())}")
     sizes: dict[str, int] = {}
     for name, (dtype, shape) in layout.items():
         array = tensors[name]

@@ -38,11 +38,7 @@ def hold_out(interactions: Interactions, rng: np.random.Generator) -> tuple[Inte
 
 
 def make_examples(
-    interactions: Interactions,
-    held_out: Array,
-    shortlister: Shortlister,
-    width: int,
-    rng: np.random.Generator,
+    interactions: Interactions, held_out: Array, shortlister: Shortlister, width: int, rng: np.random.Generator
 ) -> tuple[Shortlists, Array]:
     """Shortlists from the histories before held-out edges, and which entries came next (bool[n, width])."""
     edge_users, user_starts = interactions.edge_users(), interactions.user_starts

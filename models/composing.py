@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slatewise.features.catalog import UNKNOWN, CatalogArrays, intent_of
-from slatewise.features.compiled import Array, step
+from slatewise.features.compiled import Array, Record, step
 from slatewise.features.events import IGNORED
 from slatewise.features.intents import ANOTHER_CREATOR, CREATOR, EXPLORATION, EXPLORE, FAMILIAR, FIXED_INTENTS
 from slatewise.features.keys import add_key, clear_table
@@ -55,7 +55,7 @@ class Composed(NamedTuple):
 
 
 @step
-def _strength(profile: Array, personal: float) -> float:
+def _strength(profile: Record, personal: float) -> float:
     """A focused viewer keeps a focused page. A short history says little, and no model says nothing."""
     if math.isnan(profile["percentile"]):
         return 1.0
@@ -65,8 +65,8 @@ def _strength(profile: Array, personal: float) -> float:
 
 @step
 def _gather(
-    job: Array,
-    options: Array,
+    job: Record,
+    options: Record,
     supply: Supply,
     history: Array,
     span: Array,
@@ -101,13 +101,13 @@ def _gather(
 
 
 @step
-def _align(count: int, policy: Array, catalog: CatalogArrays, taste: Taste, work: Workspace) -> int:
+def _align(count: int, policy: Record, catalog: CatalogArrays, taste: Taste, work: Workspace) -> int:
     """Give the pool each candidate's alignments, and each intent's prior. Returns the number of intents."""
     pool, rows, pool_intents, intents = work.pool, work.gathered.rows, work.pool_intents, catalog.intents
     # The fixed intents keep their numbers.
     found, at = _FIXED_INTENTS, np.uint64(0)
-    for intent in range(found):
-        pool_intents[intent] = intents[intent]["pool_slot"] = intent
+    for fixed in range(found):
+        pool_intents[fixed] = intents[fixed]["pool_slot"] = fixed
     for j in range(count):
         pool.starts[j] = at
         if rows[j] == UNKNOWN:
@@ -135,10 +135,10 @@ def _align(count: int, policy: Array, catalog: CatalogArrays, taste: Taste, work
             alignment["intent"] = ANOTHER_CREATOR if is_new_creator else slot
             alignment["group"], alignment["family"], alignment["share"] = slot, tag["family"], tag["share"]
     pool.starts[count] = at
-    for slot in range(found):
-        intent = pool_intents[slot]
-        pool.families[slot], pool.baselines[slot] = intents[intent]["family"], intents[intent]["baseline"]
-        pool.priors[slot] = prior_of(intent, taste.explore, taste.scales, taste.tally, taste.members, catalog)
+    for v in range(found):
+        number = pool_intents[v]
+        pool.families[v], pool.baselines[v] = intents[number]["family"], intents[number]["baseline"]
+        pool.priors[v] = prior_of(number, taste.explore, taste.scales, taste.tally, taste.members, catalog)
     return found
 
 
@@ -173,9 +173,7 @@ def compose(
         job = jobs[next_job]
         policy, option = policies[job["variant"], job["scoring"]], options[job["variant"]]
         taste = Taste(heads.explore[e], work.scales, work.tally, members, out.tops[e])
-        count = work.counts[0] = _gather(
-            job, option, supply, moments.history_keys, span, catalog, taste, work.gathered
-        )
+        count = work.counts[0] = _gather(job, option, supply, moments.history_keys, span, catalog, taste, work.gathered)
         size = work.counts[1] = out.lengths[next_job] = min(job["size"], count)
         next_job += 1
         intents = _align(count, policy, catalog, taste, work)

@@ -47,9 +47,7 @@ def to_inputs(features: Array, evidence: Array) -> Array:
     angles = features[:, _CYCLE_COLUMNS] * _RADIANS
     amounts = np.hstack([features[:, _LOGGED_COLUMNS] * _MAGNIFY, evidence[:, 1 : len(BUILT_IN_FAMILIES)]])
     missing = np.isnan(features[:, _MISSING_COLUMNS])
-    return np.hstack(
-        [np.log1p(np.maximum(amounts, 0)), missing, np.sin(angles), np.cos(angles)], dtype=np.float32
-    )
+    return np.hstack([np.log1p(np.maximum(amounts, 0)), missing, np.sin(angles), np.cos(angles)], dtype=np.float32)
 
 
 class Anchors(NamedTuple):
@@ -79,9 +77,7 @@ class DeepCrossNetwork(nn.Module):
         self.register_buffer("center", torch.zeros(width))
         self.register_buffer("spread", torch.ones(width))
         self.cross = nn.ModuleList(nn.Linear(width, width) for _ in range(_CROSS_LAYERS))
-        self.deep = nn.ModuleList(
-            nn.Linear(a, b) for a, b in zip((width, *_DEEP_WIDTHS), _DEEP_WIDTHS, strict=False)
-        )
+        self.deep = nn.ModuleList(nn.Linear(a, b) for a, b in zip((width, *_DEEP_WIDTHS), _DEEP_WIDTHS, strict=False))
         # Exploration is family 0, and uses one of its slots.
         self.heads = nn.Linear(width + _DEEP_WIDTHS[-1], families * COMPONENTS)
         for layer in (*self.cross, self.heads):
@@ -95,15 +91,9 @@ class DeepCrossNetwork(nn.Module):
         spread = np.ma.filled(sample.std(axis=0), 0)
         self.spread.copy_(torch.from_numpy(np.where(spread > 1e-4, np.maximum(spread, _LEAST_SPREAD), 1e9)))
 
-    def forward(
-        self, inputs: Tensor, explore_anchor: Tensor, mixture_anchors: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, explore_anchor: Tensor, mixture_anchors: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the logits of exploring, [rows], and of the mixtures, [rows, families, COMPONENTS]."""
-        first = (
-            ((inputs - self.center) / self.spread)
-            .nan_to_num_(0.0)
-            .clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-        )
+        first = ((inputs - self.center) / self.spread).nan_to_num_(0.0).clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
         crossed = deep = first
         for layer in self.cross:
             crossed = torch.addcmul(crossed, first, layer(crossed))

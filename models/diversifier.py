@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slatewise.features.compiled import Array, kernel, step
+from slatewise.features.compiled import Array, Record, inlined, kernel, step
 from slatewise.models.beliefs import (
     BELIEF,
     FAMILY,
@@ -57,15 +57,11 @@ def make_scratch(candidates: int, alignments: int, intents: int, families: int) 
         np.empty(families, FAMILY),
     )
     return Scratch(
-        values,
-        np.empty(blocks, np.int64),
-        np.empty((room, 2), np.int64),
-        np.empty(alignments),
-        make_limits(intents),
+        values, np.empty(blocks, np.int64), np.empty((room, 2), np.int64), np.empty(alignments), make_limits(intents)
     )
 
 
-@step
+@inlined
 def _block_maximum(values: Array, block: int) -> int:
     best, first = _TAKEN, np.uint64(block * _BLOCK)
     for lane in range(_BLOCK):
@@ -73,7 +69,7 @@ def _block_maximum(values: Array, block: int) -> int:
     return best
 
 
-@step
+@inlined
 def _leader(values: Array, maxima: Array, blocks: int) -> int:
     """The earliest candidate of the highest value, or -1 if none is in play."""
     best = _TAKEN
@@ -89,14 +85,14 @@ def _leader(values: Array, maxima: Array, blocks: int) -> int:
     return block * _BLOCK + lane
 
 
-@step
+@inlined
 def _shift(values: Array, follows: Array, count: int, followed: int, change: int) -> None:
     for j in range(count):
         values[j] += change if follows[j] == followed else 0
 
 
-@step
-def _choose(pool: Pool, blocks: int, policy: Array, scratch: Scratch) -> int:
+@inlined
+def _choose(pool: Pool, blocks: int, policy: Record, scratch: Scratch) -> int:
     """The best candidate that fits the rules, or else the best of those that need the fewest dropped."""
     now, values, maxima, set_aside = scratch.now, scratch.now.values, scratch.maxima, scratch.set_aside
     for block in range(blocks):
@@ -107,17 +103,13 @@ def _choose(pool: Pool, blocks: int, policy: Array, scratch: Scratch) -> int:
         if j < 0:
             break
         start, end = pool.starts[j], pool.starts[j + 1]
-        blends = (
-            blended_terms(pool.alignments, start, end, now.beliefs, now.families) if now.has_blend[j] else 0
-        )
+        blends = blended_terms(pool.alignments, start, end, now.beliefs, now.families) if now.has_blend[j] else 0
         if blends != now.blends[j]:
             values[j] += blends - now.blends[j]
             now.blends[j] = blends
         else:
             needed = (
-                relaxation_needed(pool.alignments, start, end, policy, scratch.limits)
-                if policy["has_rules"]
-                else 0
+                relaxation_needed(pool.alignments, start, end, policy, scratch.limits) if policy["has_rules"] else 0
             )
             if needed < fewest:
                 chosen, fewest = j, needed
@@ -133,14 +125,7 @@ def _choose(pool: Pool, blocks: int, policy: Array, scratch: Scratch) -> int:
 
 @step
 def select(
-    pool: Pool,
-    count: int,
-    intents: int,
-    policy: Array,
-    strength: float,
-    scratch: Scratch,
-    slate: Array,
-    size: int,
+    pool: Pool, count: int, intents: int, policy: Record, strength: float, scratch: Scratch, slate: Array, size: int
 ) -> None:
     """Fill `slate[:size]` with candidate numbers, where `size <= count`. Entries not -1 on entry are pinned.
 
@@ -175,11 +160,7 @@ def select(
             scratch.seen_beliefs[t] = now.beliefs[v]["belief"]
             if policy["wanes"][f]:
                 _shift(
-                    now.values,
-                    now.follows[f],
-                    padded,
-                    v,
-                    wane(now.beliefs[v], now.families[f]["exponent"], remaining),
+                    now.values, now.follows[f], padded, v, wane(now.beliefs[v], now.families[f]["exponent"], remaining)
                 )
 
 

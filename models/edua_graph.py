@@ -66,9 +66,7 @@ class EduaGraph:
         """int64[n]: an edge of each of `users` (int[n], each with an edge), by the reversed sampler."""
         first, last = self.items_of.starts[users], self.items_of.starts[users + 1] - 1
         # Each user's chances add up to 1, so their share of the running total is the unit below its end.
-        drawn = np.searchsorted(
-            self._cumulative_chances, self._cumulative_chances[last] - rng.random(len(users))
-        )
+        drawn = np.searchsorted(self._cumulative_chances, self._cumulative_chances[last] - rng.random(len(users)))
         edges: Array = np.clip(drawn, first, last)
         return edges
 

@@ -97,9 +97,7 @@ class EduaTrainer:
         points = torch.cat(ends, dim=1)
         has_edges = torch.from_numpy(np.diff(self.graph.items_of.starts) > 0)
         return Edua(
-            user_offsets=(
-                OFFSET_WEIGHT * torch.stack(list(network.user_vectors)) * has_edges[:, None]
-            ).numpy(),
+            user_offsets=(OFFSET_WEIGHT * torch.stack(list(network.user_vectors)) * has_edges[:, None]).numpy(),
             item_vectors=torch.stack(list(network.item_vectors)).numpy(),
             attention=network.attention.numpy(),
             aspect_means=network.aspect_means.numpy(),
@@ -108,9 +106,7 @@ class EduaTrainer:
             item_points=torch.cat([points, -0.5 * points.square().sum(dim=1, keepdim=True)], dim=1).numpy(),
         )
 
-    def _branch_loss(
-        self, branch: int, edges: Array, negatives: Array, penalty: Tensor
-    ) -> tuple[Tensor, list[Tensor]]:
+    def _branch_loss(self, branch: int, edges: Array, negatives: Array, penalty: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Each edge's loss, and the translations of the users and negatives, which both branches see."""
         users, items = self._sample_points(branch, edges, negatives)
         consumed, others = items.split(len(edges))
@@ -160,9 +156,7 @@ def ranking_loss(
         return torch.stack([(others - own).relu().sum(dim=1) for own, others in pairs]).sum(dim=0)
     users, consumed, others = (torch.cat(ends, dim=1) for ends in zip(*directions, strict=True))
     logits = torch.cat(nearness(users, consumed, others, 1 / softness), dim=1)
-    return softness * functional.cross_entropy(
-        logits, torch.zeros(len(logits), dtype=torch.long), reduction="none"
-    )
+    return softness * functional.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long), reduction="none")
 
 
 def consistency(first: Tensor, second: Tensor) -> Tensor:

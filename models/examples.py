@@ -75,9 +75,7 @@ def _pair_rows(table: pa.Table) -> tuple[Array, Array, Array]:
 
 def _column(table: pa.Table, name: str, rows: Array) -> Array:
     """0 where a part was logged before its family was added."""
-    values: Array = (
-        table[name].fill_null(0).to_numpy()[rows] if name in table.column_names else np.zeros(len(rows))
-    )
+    values: Array = table[name].fill_null(0).to_numpy()[rows] if name in table.column_names else np.zeros(len(rows))
     return values
 
 
@@ -106,9 +104,7 @@ def make_examples(table: pa.Table, families: Sequence[str]) -> Examples:
     explored = table["explored"].to_numpy()[labels]
     # A label's shares are of the history just before it, which is the row's own only if nothing came between.
     labelled = labelled_families(keys * is_next[:, None], explored)
-    return Examples(
-        features, evidence, explored, keys, shares, labelled, table["time_ms"].to_numpy()[labels], rows
-    )
+    return Examples(features, evidence, explored, keys, shares, labelled, table["time_ms"].to_numpy()[labels], rows)
 
 
 def label_likelihoods(heads: Heads, examples: Examples, popularity: Array) -> Array:

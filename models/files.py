@@ -26,9 +26,7 @@ NO_MODEL: dict[Kind, str] = {"intent": "counts", "candidates": "catalog"}
 
 
 def kind_of(version: str) -> Kind:
-    return (
-        "candidates" if version.startswith("candidates-") or version == NO_MODEL["candidates"] else "intent"
-    )
+    return "candidates" if version.startswith("candidates-") or version == NO_MODEL["candidates"] else "intent"
 
 
 class RefusedModelError(SlatewiseError):
@@ -90,9 +88,7 @@ class ModelFiles:
         return [name.removesuffix(".json") for name in names if name.startswith(f"{kind}-")]
 
     def pinned(self, kind: Kind) -> str | None:
-        return (
-            self.config.pin_of(kind) or (self.folder.read(f"{kind}/PINNED") or b"").decode().strip() or None
-        )
+        return self.config.pin_of(kind) or (self.folder.read(f"{kind}/PINNED") or b"").decode().strip() or None
 
     def preferred(self, kind: Kind) -> list[str]:
         """The versions to serve, best first: take the first that loads."""
@@ -107,14 +103,10 @@ class ModelFiles:
 
     def publish(self, manifest: Manifest, tensors: dict[str, Array]) -> Manifest:
         kind, versions = manifest.kind, self.versions(manifest.kind)
-        data = safetensors.numpy.save(
-            {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-        )
+        data = safetensors.numpy.save({name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()})
         digest = hashlib.sha256(data).hexdigest()
         number = int(versions[-1].split("-")[1]) + 1 if versions else 1
-        manifest = manifest.model_copy(
-            update={"version": f"{kind}-{number:06d}-{digest[:8]}", "sha256": digest}
-        )
+        manifest = manifest.model_copy(update={"version": f"{kind}-{number:06d}-{digest[:8]}", "sha256": digest})
         self.folder.write(f"{kind}/{manifest.version}.safetensors", data)
         self.folder.write(f"{kind}/{manifest.version}.json", manifest.model_dump_json(indent=1).encode())
         for old in set(versions[: 1 - self.config.keep]) - {self.pinned(kind)}:
@@ -134,10 +126,7 @@ class ModelFiles:
         return manifest.model_copy(update={"version": version})
 
     def read(self, kind: Kind, version: str) -> tuple[Manifest, dict[str, Array]]:
-        manifest, data = (
-            self.manifest(kind, version),
-            self.folder.read(f"{kind}/{version}.safetensors") or b"",
-        )
+        manifest, data = (self.manifest(kind, version), self.folder.read(f"{kind}/{version}.safetensors") or b"")
         if hashlib.sha256(data).hexdigest() != manifest.sha256:
             raise RefusedModelError(f"{version}: its weights are cut short or changed")
         try:

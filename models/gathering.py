@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slatewise.features.catalog import UNKNOWN, CatalogArrays, find_row
-from slatewise.features.compiled import Array, step
+from slatewise.features.compiled import Array, Record, step
 from slatewise.features.intents import CREATOR, TOP_INTENTS, TOPIC
 from slatewise.features.keys import add_key, scramble
 from slatewise.features.tally import Tally, member_slot
@@ -107,9 +107,7 @@ def _draw_for_taste(
             intent, quota = EVERYTHING, room
         # A user may have fewer likely intents than there are turns.
         if intent >= 0 or turn == turns - 1:
-            count = draw(
-                postings, catalog, intent, seed, out.seen, mask, out.rows, count, min(count + quota, wanted)
-            )
+            count = draw(postings, catalog, intent, seed, out.seen, mask, out.rows, count, min(count + quota, wanted))
 
     top_prior = taste.tops[TOPIC, 0]["probability"]
     for j in range(first, count):
@@ -117,28 +115,21 @@ def _draw_for_taste(
         for t in range(item["start"], item["end"] if top_prior > 0 else 0):
             if catalog.tags[t]["family"] == TOPIC:
                 prior = prior_of(
-                    catalog.tags[t]["intent"],
-                    taste.explore,
-                    taste.scales,
-                    taste.tally,
-                    taste.members,
-                    catalog,
+                    catalog.tags[t]["intent"], taste.explore, taste.scales, taste.tally, taste.members, catalog
                 )
                 liking += catalog.tags[t]["share"] * min(prior / top_prior, 1.0)
         is_familiar = (
             item["creator"] != UNKNOWN
             and member_slot(taste.tally.members, taste.members, catalog.intents, item["creator"]) >= 0
         )
-        score = (
-            _STRANGER_SCORE + (1 - _STRANGER_SCORE - _CREATOR_BONUS) * liking + _CREATOR_BONUS * is_familiar
-        )
+        score = _STRANGER_SCORE + (1 - _STRANGER_SCORE - _CREATOR_BONUS) * liking + _CREATOR_BONUS * is_familiar
         out.origins[j], out.scores[j], out.wishes[j] = -1, scale * score, -1
     return count
 
 
 @step
 def add_built_in(
-    job: Array,
+    job: Record,
     supply: Supply,
     fresh_share: float,
     catalog: CatalogArrays,
@@ -166,12 +157,7 @@ def add_built_in(
                 and add_key(out.seen, mask, catalog.items[row]["key"])
             ):
                 lowest = supply.model_scores[job["retrieval"], rank]
-                out.rows[count], out.origins[count], out.scores[count], out.wishes[count] = (
-                    row,
-                    -1,
-                    lowest,
-                    -1,
-                )
+                out.rows[count], out.origins[count], out.scores[count], out.wishes[count] = (row, -1, lowest, -1)
                 count += 1
         for j in range(first, fresh_end):
             out.scores[j], out.wishes[j] = lowest, job["size"] - (fresh_end - j)

@@ -37,9 +37,7 @@ class IntentModel:
                 raise RefusedModelError(f"{self.version} expects other features or intent families")
             self.network = DeepCrossNetwork(len(families))
             weights = {
-                name.removeprefix(NETWORK): tensor
-                for name, tensor in tensors.items()
-                if name.startswith(NETWORK)
+                name.removeprefix(NETWORK): tensor for name, tensor in tensors.items() if name.startswith(NETWORK)
             }
             self.network.load_state_dict({name: torch.tensor(tensor) for name, tensor in weights.items()})
             self.popularity = Popularity(*(tensors[name] for name in Popularity._fields)).checked()
@@ -57,9 +55,7 @@ class IntentModel:
         counts = heads_from_counts(features[:, _REPEAT_SLOW], evidence)
         arguments = (to_inputs(features, evidence), *to_anchors(counts, evidence))
         with torch.inference_mode():
-            explore_logits, logits = self.network(
-                *(torch.from_numpy(a.astype(np.float64)) for a in arguments)
-            )
+            explore_logits, logits = self.network(*(torch.from_numpy(a.astype(np.float64)) for a in arguments))
             explore = explore_logits.sigmoid_().float().numpy().astype(np.float64)
             mixtures = logits.softmax(dim=2).float().numpy().astype(np.float64)
         mixtures[:, self._unserved] = counts.mixtures[:, self._unserved]

@@ -77,18 +77,13 @@ def _fit(
     pieces = [examples.part(slice(at, at + _ROWS_AT_ONCE)) for at in range(0, len(popularity), _ROWS_AT_ONCE)]
     inputs = np.concatenate([to_inputs(piece.features, piece.evidence) for piece in pieces])
     anchors = map(
-        np.concatenate,
-        zip(*(to_anchors(counts_heads(piece), piece.evidence) for piece in pieces), strict=True),
+        np.concatenate, zip(*(to_anchors(counts_heads(piece), piece.evidence) for piece in pieces), strict=True)
     )
     shares = np.concatenate([examples.label_shares, popularity[:, :, None]], axis=2)
     columns = (inputs, *anchors, examples.explored.clip(0).astype(np.float32), shares, examples.labelled)
     network.standardise_like(inputs)
-    optimizer = torch.optim.AdamW(
-        network.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True
-    )
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, _LEARNING_RATE, total_steps=steps, pct_start=0.15
-    )
+    optimizer = torch.optim.AdamW(network.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _LEARNING_RATE, total_steps=steps, pct_start=0.15)
     chances = _recency_weights(len(inputs)).cumsum()
     for _ in range(steps):
         rows = np.searchsorted(chances, rng.random(_BATCH) * chances[-1])
@@ -107,11 +102,7 @@ def _losses_of(model: IntentModel | None, examples: Examples) -> Array:
 
 
 def train_intent_model(
-    table: pa.Table,
-    catalog: Catalog,
-    serving: IntentModel | None,
-    new_watches: int,
-    seed: int = 0,
+    table: pa.Table, catalog: Catalog, serving: IntentModel | None, new_watches: int, seed: int = 0
 ) -> Contender | None:
     """None if there are too few examples. `new_watches` were logged since the last training."""
     families = catalog.families
@@ -119,34 +110,22 @@ def train_intent_model(
     if len(examples.rows) < _LEAST_EXAMPLES:
         return None
     is_watch = table["outcome"].to_numpy() == CONSUMED
-    new = min(
-        len(examples.rows), len(examples.rows) * max(new_watches, _LEAST_EXAMPLES) // int(is_watch.sum())
-    )
+    new = min(len(examples.rows), len(examples.rows) * max(new_watches, _LEAST_EXAMPLES) // int(is_watch.sum()))
     split = len(examples.rows) - min(int(_HELD_OUT_SHARE * max(new, _LEAST_EXAMPLES)), _MOST_HELD_OUT)
     earlier, newest = examples.part(slice(split)), examples.part(slice(split, None))
 
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         network = (
-            copy.deepcopy(serving.network).float().requires_grad_()
-            if serving
-            else DeepCrossNetwork(len(families))
+            copy.deepcopy(serving.network).float().requires_grad_() if serving else DeepCrossNetwork(len(families))
         )
     intent_keys, popularity, label_popularity = _count_popularity(earlier)
     draws = min(_EPOCHS * split, _PASSES_OVER_NEW * new) if serving else _EPOCHS * split
-    _fit(
-        network,
-        earlier,
-        label_popularity,
-        max(draws // _BATCH, _LEAST_STEPS),
-        np.random.default_rng([seed, split]),
-    )
+    _fit(network, earlier, label_popularity, max(draws // _BATCH, _LEAST_STEPS), np.random.default_rng([seed, split]))
 
     users, sizes, scores = (table[name].to_numpy()[is_watch] for name in ("user_key", "sample_size", "score"))
     tensors = {NETWORK + name: tensor.numpy() for name, tensor in network.state_dict().items()}
-    tensors |= measure_popularity(
-        table["item_key"].to_numpy()[is_watch], intent_keys, popularity, catalog
-    )._asdict()
+    tensors |= measure_popularity(table["item_key"].to_numpy()[is_watch], intent_keys, popularity, catalog)._asdict()
     tensors["percentiles"] = diversity.percentile_table(users, sizes, scores)
     details = IntentDetails(
         inputs=INPUTS,
@@ -166,16 +145,12 @@ def train_intent_model(
     return _judge(IntentModel(manifest, tensors, families), serving, newest, families)
 
 
-def _judge(
-    model: IntentModel, serving: IntentModel | None, newest: Examples, families: Sequence[str]
-) -> Contender:
+def _judge(model: IntentModel, serving: IntentModel | None, newest: Examples, families: Sequence[str]) -> Contender:
     """A head is served only if it beats the counts prior, and the model only if it beats the serving one."""
     losses, counts_losses, serving_losses = (_losses_of(rival, newest) for rival in (model, None, serving))
     beats_counts = losses < counts_losses
     manifest = model.manifest
-    manifest.details["served"] = [
-        family for family, beats in zip(families, beats_counts, strict=True) if beats
-    ]
+    manifest.details["served"] = [family for family, beats in zip(families, beats_counts, strict=True) if beats]
     for number, family in enumerate(families):
         manifest.metrics[family] = {
             "examples": newest.labelled[:, number].sum(),
@@ -189,9 +164,7 @@ def _judge(
         "auc": metrics.auc(explore, known.explored),
         "calibration_error": metrics.calibration_error(explore, known.explored),
     }
-    manifest.metrics[families[EXPLORATION]] |= {
-        name: value for name, value in measured.items() if np.isfinite(value)
-    }
+    manifest.metrics[families[EXPLORATION]] |= {name: value for name, value in measured.items() if np.isfinite(value)}
     # Each head counts by how often it has a label.
     weights = newest.labelled.mean(axis=0)
     ours, theirs = np.where(beats_counts, losses, counts_losses) @ weights, serving_losses @ weights

@@ -47,9 +47,7 @@ class Interactions:
         """The same users and items, with only the edges where `keep` (bool[edges]) is true."""
         kept_before = np.concatenate([[0], np.cumsum(keep)]).astype(np.int64)
         times_ms = None if self.times_ms is None else self.times_ms[keep]
-        return Interactions(
-            kept_before[self.user_starts], self.items[keep], times_ms, self.topic_starts, self.topics
-        )
+        return Interactions(kept_before[self.user_starts], self.items[keep], times_ms, self.topic_starts, self.topics)
 
 
 def row_numbers(starts: Array) -> Array:

@@ -1,13 +1,14 @@
 """The slates that a batch calls for, and the settings of each, in the form that compiled code takes."""
 
-from array import array
+import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+import orjson
 
 from slatewise.features.compiled import Array
 from slatewise.features.intents import CREATOR, REACH, TOPIC
-from slatewise.features.messages import Request
 from slatewise.models.beliefs import make_policy
 from slatewise.models.composing import OPTIONS
 from slatewise.models.gathering import FROM_MODEL, FROM_REQUEST, GIVEN_SCORES, MADE_SCORES, MODEL_SCORES
@@ -37,37 +38,69 @@ def _policies(config: SlatesConfig, families: Sequence[str]) -> Array:
     return policies
 
 
+class Wish(NamedTuple):
+    """What a request asks for. Its candidates are packed at once: as objects, a batch's would overflow the cache."""
+
+    #: How many it brings. None asks for built-in ones.
+    candidates: int | None = None
+    ids: bytes = b""  # a JSON array
+    scores: bytes | None = None  # as doubles
+    size: int | None = None
+    exclude: list[str] | None = None
+    pins: dict[str, int] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        item_ids: list[str] | None,
+        scores: list[float] | None = None,
+        size: int | None = None,
+        exclude: list[str] | None = None,
+        pins: dict[str, int] | None = None,
+    ) -> "Wish":
+        if item_ids is None:
+            return cls(None, b"", None, size, exclude, pins)
+        packed = None if scores is None else struct.pack(f"{len(scores)}d", *scores)
+        return cls(len(item_ids), orjson.dumps(item_ids), packed, size, exclude, pins)
+
+
+NO_WISH = Wish()
+
+
 class Orders:
     """Add them in the order of their events, one at most for each."""
 
     def __init__(self, variants: Variants, built_in_source: int) -> None:
         self.variants = variants
         self.jobs: list[tuple[int, ...]] = []  # in JOB's layout
-        self.ids: list[str] = []
-        self.values = array("d")
+        #: JSON arrays that hold `count` ids in all, and a double for each: a candidate's score, or a pin's position.
+        self.ids: list[bytes] = []
+        self.values: list[bytes] = []
+        self.count = 0
         self._built_in_source = built_in_source
 
-    def add(self, event: int, variant: int, seed: int, request: Request | None) -> None:
-        config, ids = self.variants.configs[variant], self.ids
-        size, source, pins = config.size, self._built_in_source, config.pins
-        scoring = MODEL_SCORES if source == FROM_MODEL else MADE_SCORES
-        start = excluded_start = len(ids)
-        if request:
-            size = size if request.size is None else request.size
-            if request.item_ids is not None:
-                source, scoring = FROM_REQUEST, MADE_SCORES if request.scores is None else GIVEN_SCORES
-                ids += request.item_ids
-                self.values.fromlist(request.scores or [])
-                excluded_start = len(ids)
-            ids += request.exclude or ()
-            if request.pins:
-                pins = request.pins | {item: at for item, at in pins.items() if item not in request.pins}
-        pins_start = len(ids)
-        if len(self.values) < pins_start:
-            self.values.frombytes(bytes(8 * (pins_start - len(self.values))))
-        if pins:
-            ids += pins
-            self.values.extend(pins.values())
-        wanted = 0 if source == FROM_REQUEST else max(config.candidates, 2 * size)
-        spans = start, excluded_start, pins_start, len(ids)
+    def add(self, event: int, variant: int, seed: int, wish: Wish) -> None:
+        config, start = self.variants.configs[variant], self.count
+        count, ids, scores, size, exclude, pins = wish
+        size = config.size if size is None else size
+        if count is None:
+            source, wanted = self._built_in_source, max(config.candidates, 2 * size)
+            scoring = MODEL_SCORES if source == FROM_MODEL else MADE_SCORES
+        else:
+            source, wanted, scoring = FROM_REQUEST, 0, MADE_SCORES if scores is None else GIVEN_SCORES
+            self._name(ids, count, scores)
+        excluded_start = self.count
+        if exclude:
+            self._name(orjson.dumps(exclude), len(exclude), None)
+        pins_start = self.count
+        if pins or config.pins:
+            # The request's own come first, and win.
+            pins = (pins or {}) | config.pins | (pins or {})
+            self._name(orjson.dumps(list(pins)), len(pins), struct.pack(f"{len(pins)}d", *pins.values()))
+        spans = start, excluded_start, pins_start, self.count
         self.jobs.append((event, size, variant, source, seed, *spans, scoring, wanted, 0))
+
+    def _name(self, ids: bytes, count: int, values: bytes | None) -> None:
+        self.ids.append(ids)
+        self.values.append(values or bytes(8 * count))
+        self.count += count

@@ -27,10 +27,7 @@ class Popularity(NamedTuple):
         lengths = {len(self.item_keys), len(self.item_shares), len(self.item_tiers)}
         if len(lengths) > 1 or len(self.intent_keys) != len(self.intent_shares):
             raise ValueError("its keys and shares differ in length")
-        if (
-            len(self.tier_keys) != len(REACH_SHARES)
-            or not np.isin(self.item_tiers, range(len(REACH_SHARES))).all()
-        ):
+        if len(self.tier_keys) != len(REACH_SHARES) or not np.isin(self.item_tiers, range(len(REACH_SHARES))).all():
             raise ValueError("it has other tiers of reach")
         return self
 
@@ -42,18 +39,14 @@ class Popularity(NamedTuple):
         shares = self.shares(keys)
         baselines = np.where(np.isin(families, (EXPLORATION, CREATOR)), 0, shares + _BASELINE_SMOOTHING)
         if (is_tier := families == REACH).any():
-            sizes = (np.bincount(self.item_tiers, minlength=len(self.tier_keys)) + 1) / (
-                len(self.item_tiers) + 1
-            )
+            sizes = (np.bincount(self.item_tiers, minlength=len(self.tier_keys)) + 1) / (len(self.item_tiers) + 1)
             baselines[is_tier] = sizes[(keys[is_tier, None] == self.tier_keys).argmax(axis=1)]
         return shares, baselines
 
     def of_items(self, keys: Array) -> tuple[Array, Array]:
         """Their shares, and their intents of reach. One that nobody had watched has none, and is not buried."""
         places = look_up(self.item_keys, keys)
-        return _pick(self.item_shares, places, 0), _pick(
-            self.item_tiers, places, UNKNOWN - WIDEST_REACH
-        ) + WIDEST_REACH
+        return _pick(self.item_shares, places, 0), _pick(self.item_tiers, places, UNKNOWN - WIDEST_REACH) + WIDEST_REACH
 
 
 def _pick(values: Array, places: Array, otherwise: int) -> Array:
@@ -62,9 +55,7 @@ def _pick(values: Array, places: Array, otherwise: int) -> Array:
     return picked
 
 
-def measure_popularity(
-    watched: Array, intent_keys: Array, intent_shares: Array, catalog: Catalog
-) -> Popularity:
+def measure_popularity(watched: Array, intent_keys: Array, intent_shares: Array, catalog: Catalog) -> Popularity:
     """From the keys of the items watched, in time order. The creators' shares join the other intents' given."""
     item_keys, numbers = np.unique(watched, return_inverse=True)
     weights = 0.5 ** (np.linspace(1, 0, len(watched)) / _HALF_LIFE)
@@ -76,9 +67,7 @@ def measure_popularity(
     starts, tags = catalog.tags_of(catalog.rows_of(item_keys), CREATOR)
     creator_keys, creators = np.unique(catalog.arrays.intents["key"][tags["intent"]], return_inverse=True)
     keys = np.append(intent_keys, creator_keys)
-    all_shares = np.append(intent_shares, np.bincount(creators, np.repeat(shares, np.diff(starts)))).astype(
-        np.float32
-    )
+    all_shares = np.append(intent_shares, np.bincount(creators, np.repeat(shares, np.diff(starts)))).astype(np.float32)
     tier_keys = catalog.arrays.intents["key"][WIDEST_REACH : WIDEST_REACH + len(REACH_SHARES)].copy()
     return Popularity(
         np.sort(keys), all_shares[np.argsort(keys)], item_keys, shares.astype(np.float32), tiers, tier_keys

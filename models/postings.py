@@ -40,9 +40,7 @@ class Postings:
     def unmodelled(self) -> "Postings":
         """The same lists, of only those items that the candidate model lacks, now and after updates."""
         other, is_unmodelled = Postings(self._catalog), self._catalog.arrays.items["model_item"] == UNKNOWN
-        other.arrays = PostingArrays(
-            *(entries.compress(is_unmodelled[entries["row"]]) for entries in self.arrays)
-        )
+        other.arrays = PostingArrays(*(entries.compress(is_unmodelled[entries["row"]]) for entries in self.arrays))
         other._only_unmodelled, other._changes = True, self._changes
         return other
 
@@ -104,9 +102,7 @@ def draw(
     """
     settled, recent = postings.settled, postings.recent
     first = (intent + 1) << _KEY_BITS
-    pivot = (
-        first | scramble(seed if intent == EVERYTHING else seed ^ catalog.intents[intent]["key"]) & _KEY_MASK
-    )
+    pivot = first | scramble(seed if intent == EVERYTHING else seed ^ catalog.intents[intent]["key"]) & _KEY_MASK
     for lap in range(2):
         if count >= wanted:
             break

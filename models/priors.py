@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slatewise.features.catalog import CatalogArrays, catalog_share
-from slatewise.features.compiled import Array, step
+from slatewise.features.compiled import Array, inlined, step
 from slatewise.features.intents import (
     ANOTHER_CREATOR,
     CATALOG_SHARE,
@@ -49,9 +49,7 @@ def heads_from_counts(repeat_slow: Array, evidence: Array) -> Heads:
     mixtures[:, :, SLOW] = watches / (watches + _PSEUDO_WATCHES)
     mixtures[:, CREATOR, SLOW] = 1
     mixtures[:, :, CATALOG_SHARE] = 1 - mixtures[:, :, SLOW]
-    familiar = (repeat_slow * watches[:, CREATOR] + _PSEUDO_FAMILIAR) / (
-        watches[:, CREATOR] + _PSEUDO_WATCHES
-    )
+    familiar = (repeat_slow * watches[:, CREATOR] + _PSEUDO_FAMILIAR) / (watches[:, CREATOR] + _PSEUDO_WATCHES)
     return Heads(1 - familiar, mixtures)
 
 
@@ -66,10 +64,8 @@ def scale_mixtures(heads: Heads, moment: int, totals: Array, scales: Array) -> N
                 scales[family, c] = scales[family, c] / totals[family, c] if totals[family, c] > 0 else 0.0
 
 
-@step
-def prior_of(
-    intent: int, explore: float, scales: Array, tally: Tally, members: int, catalog: CatalogArrays
-) -> float:
+@inlined
+def prior_of(intent: int, explore: float, scales: Array, tally: Tally, members: int, catalog: CatalogArrays) -> float:
     if intent in (EXPLORE, ANOTHER_CREATOR):
         return explore
     if intent == FAMILIAR:

@@ -5,7 +5,7 @@ import numpy as np
 from slatewise.features.catalog import Catalog
 from slatewise.features.compiled import Array
 from slatewise.features.intents import COMPONENTS, FIXED_INTENTS, TOP_INTENTS
-from slatewise.features.keys import NO_KEY, id_keys, table_mask
+from slatewise.features.keys import NO_KEY, read_ids, table_mask
 from slatewise.features.moments import Moments
 from slatewise.features.state import MAX_HISTORY
 from slatewise.features.tally import make_tally
@@ -22,39 +22,32 @@ class Reranked:
     """It can be asked more only until the catalogue changes."""
 
     def __init__(
-        self,
-        catalog: Catalog,
-        serving: Serving,
-        moments: Moments,
-        heads: Heads,
-        user_keys: Array,
-        orders: Orders,
+        self, catalog: Catalog, serving: Serving, moments: Moments, heads: Heads, user_keys: Array, orders: Orders
     ) -> None:
         """`user_keys` is i8[events]."""
         self.heads, self.jobs = heads, np.array(orders.jobs, JOB)
         self._catalog, self._moments, self._orders = catalog, moments, orders
         model_rows, model_scores = serving.retrieve(moments, user_keys, self.jobs, orders.variants.options)
         postings = serving.postings.arrays, serving.fresh_postings.arrays
-        self._supply = Supply(
-            id_keys(orders.ids), np.frombuffer(orders.values), model_rows, model_scores, *postings
-        )
-        self.named_keys = self._supply.keys
+        #: The ids that the orders name: their JSON text, their places in it, and their keys.
+        self.named_text = np.frombuffer(b"".join(orders.ids), np.uint8)
+        self.named_keys, self.named_places = read_ids(self.named_text, orders.count)
+        values = np.frombuffer(b"".join(orders.values))
+        self._supply = Supply(self.named_keys, values, model_rows, model_scores, *postings)
         self._work = _make_workspace(catalog, self.jobs)
         #: TOP[events, families, TOP_INTENTS]
         self.tops = np.zeros((len(moments.outcomes), len(catalog.families), TOP_INTENTS), TOP)
         self._composed = self._compose(0, len(moments.outcomes), self.jobs)
         self.lengths = self._composed.lengths
 
-    def item_ids(self) -> list[str]:
-        """Of every slate, end to end."""
-        named, known = self._orders.ids, self._catalog.ids
-        return [
-            named[at] if at >= 0 else known[~at] for at in self._composed.items[: self.lengths.sum()].tolist()
-        ]
+    @property
+    def items(self) -> Array:
+        """Of every slate, end to end: a named id's number, or for a built-in item the complement of its row."""
+        return self._composed.items[: self.lengths.sum()]
 
     def item_keys(self) -> Array:
         """i8[jobs, largest size], padded with NO_KEY."""
-        items = self._composed.items[: self.lengths.sum()]
+        items = self.items
         named, known = np.append(self._supply.keys, NO_KEY), self._catalog.arrays.items["key"]
         keys = np.full((len(self.jobs), self.jobs["size"].max(initial=0)), NO_KEY)
         is_filled = np.arange(keys.shape[1]) < self.lengths[:, None]
@@ -80,11 +73,7 @@ class Reranked:
 
     def _compose(self, first: int, end: int, jobs: Array) -> Composed:
         out = Composed(self.tops, np.zeros(len(jobs), np.int64), np.empty(jobs["size"].sum(), np.int32))
-        policies, options, catalog = (
-            self._orders.variants.policies,
-            self._orders.variants.options,
-            self._catalog,
-        )
+        policies, options, catalog = (self._orders.variants.policies, self._orders.variants.options, self._catalog)
         compose(
             first,
             end,
@@ -110,7 +99,12 @@ def _make_workspace(catalog: Catalog, jobs: Array) -> Workspace:
     rows, origins, wishes, slate, starts = np.empty((5, candidates + 1), np.int32)
     scores, seen = np.empty(candidates), np.empty(table_mask(candidates + MAX_HISTORY) + 1, np.int64)
     pool = Pool(
-        scores, starts, np.empty(alignments, ALIGNMENT), *np.empty((2, intents)), np.empty(intents, np.int32)
+        scores,
+        starts,
+        np.empty(alignments, ALIGNMENT),
+        np.empty(intents),
+        np.empty(intents),
+        np.empty(intents, np.int32),
     )
     return Workspace(
         make_tally(catalog),

@@ -60,10 +60,7 @@ class IndexedSearch:
         except RuntimeError as error:
             raise ValueError("the nearest-neighbour index cannot be read") from error
         expected = (len(points), points.shape[1] - 1)
-        if (
-            not isinstance(self.index, faiss.IndexIVFPQFastScan)
-            or (self.index.ntotal, self.index.d) != expected
-        ):
+        if not isinstance(self.index, faiss.IndexIVFPQFastScan) or (self.index.ntotal, self.index.d) != expected:
             raise ValueError("the nearest-neighbour index was built for other items")
         self.points = points
         self.index.nprobe = min(probes, self.index.nlist)
@@ -87,9 +84,7 @@ class IndexedSearch:
                 vectors[rows], int(size), clusters[rows].astype(np.int64), distances[rows]
             )
             scratch = np.empty(size, np.float32)
-            _rescore(
-                self.points, queries, rows, found.astype(np.int32), starts, excluded, scratch, items, scores
-            )
+            _rescore(self.points, queries, rows, found.astype(np.int32), starts, excluded, scratch, items, scores)
 
 
 def build_index(points: Array, seed: int) -> Array:

@@ -56,8 +56,6 @@ def write_best(items: Array, scores: Array, size: int, best_items: Array, best_s
     for j in range(kept):
         item, score, rank = items[j], scores[j], np.int32(0)
         for other in range(kept):
-            rank = np.int32(
-                rank + ((scores[other] > score) | ((scores[other] == score) & (items[other] < item)))
-            )
+            rank = np.int32(rank + ((scores[other] > score) | ((scores[other] == score) & (items[other] < item))))
         if rank < len(best_items):
             best_items[rank], best_scores[rank] = item, score

@@ -28,9 +28,7 @@ class ServedCandidates:
         self.manifest, self.version = manifest, manifest.version
         try:
             self.user_keys, self.item_keys = (tensors[name] for name in _KEYS)
-            self.model = CandidateModel.from_tensors(
-                {name: t for name, t in tensors.items() if name not in _KEYS}
-            )
+            self.model = CandidateModel.from_tensors({name: t for name, t in tensors.items() if name not in _KEYS})
         except (KeyError, ValueError) as error:
             raise RefusedModelError(f"{self.version} is not a whole candidate model: {error}") from error
         if (len(self.user_keys), len(self.item_keys)) != (self.model.n_users, self.model.n_items):
@@ -46,9 +44,7 @@ class ServedCandidates:
 
     def user_numbers(self, keys: Array, first_event_ms: Array) -> Array:
         """A user who was forgotten after the training, and came back, is a stranger."""
-        return np.where(
-            first_event_ms <= self.manifest.trained_until_ms + 1, look_up(self.user_keys, keys), UNKNOWN
-        )
+        return np.where(first_event_ms <= self.manifest.trained_until_ms + 1, look_up(self.user_keys, keys), UNKNOWN)
 
     def retrieve(
         self, lengths: Array, histories: Array, users: Array, count: int, exclude_history: bool = True
@@ -107,9 +103,7 @@ def train_on_watches(
     users, items, times_ms, scores = (watches[name].to_numpy() for name in WATCH_COLUMNS)
     if len(users) < _LEAST_WATCHES:
         return None
-    split = len(users) - min(
-        int(_HELD_OUT_SHARE * min(max(new_watches, _LEAST_WATCHES), len(users))), _MOST_HELD_OUT
-    )
+    split = len(users) - min(int(_HELD_OUT_SHARE * min(max(new_watches, _LEAST_WATCHES), len(users))), _MOST_HELD_OUT)
     interactions, *keys = to_interactions(users[:split], items[:split], times_ms[:split], catalog)
     tensors = train_candidate_model(interactions, config).tensors() | dict(zip(_KEYS, keys, strict=True))
     manifest = Manifest(

@@ -45,9 +45,7 @@ class Serving:
         every_row = np.arange(len(self._catalog) if priors_change or candidates_change else 0)
         if candidates_change:
             # One more entry, for the -1 that pads the model's results.
-            self._catalog_rows = np.full(
-                len(candidates.item_keys) + 1 if candidates else 0, UNKNOWN, np.int32
-            )
+            self._catalog_rows = np.full(len(candidates.item_keys) + 1 if candidates else 0, UNKNOWN, np.int32)
             self._bind_candidates(every_row)
             self.fresh_postings = self.postings.unmodelled() if candidates else self.postings
         if priors_change:
@@ -72,9 +70,7 @@ class Serving:
         moments.profiles["percentile"] = self.intent.percentiles(moments.profiles)
         return self.intent.heads(moments.profiles, moments.evidence)
 
-    def retrieve(
-        self, moments: Moments, user_keys: Array, jobs: Array, options: Array
-    ) -> tuple[Array, Array]:
+    def retrieve(self, moments: Moments, user_keys: Array, jobs: Array, options: Array) -> tuple[Array, Array]:
         """The candidate model's (catalogue rows, scores) for the jobs that call for it, each told its row."""
         if not self.candidates or not len(asking := np.flatnonzero(jobs["source"] == FROM_MODEL)):
             return np.empty((0, 0), np.int32), np.empty((0, 0), np.float32)
@@ -110,9 +106,7 @@ class Serving:
         intents["popularity"], intents["baseline"] = (
             model.of_intents(intents["key"], intents["family"]) if model else (0, 0)
         )
-        items["popularity"][rows], items["reach"][rows] = (
-            model.of_items(items["key"][rows]) if model else (0, UNKNOWN)
-        )
+        items["popularity"][rows], items["reach"][rows] = model.of_items(items["key"][rows]) if model else (0, UNKNOWN)
         self._bound_intents = self._catalog.intent_count
 
     def _bind_candidates(self, rows: Array) -> None:

@@ -69,7 +69,7 @@ class Variant(SlatesConfig):
 class ExperimentConfig(Config):
     name: str = "experiment"
     """Salts the assignment: a new name deals the users out afresh."""
-    variants: dict[str, Variant] = {}
+    variants: dict[str, Variant] = Field({})
     """Variant name to its share and slate settings."""
 
     @field_validator("variants")

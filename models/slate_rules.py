@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slatewise.features.compiled import Array, kernel, step
+from slatewise.features.compiled import Array, Record, kernel, step
 from slatewise.features.intents import CREATOR
 
 #: When no candidate fits a position, rules are dropped for that position in this order.
@@ -41,7 +41,7 @@ def mark_placed(
 
 
 @step
-def relaxation_needed(alignments: Array, start: int, end: int, policy: Array, limits: Limits) -> int:
+def relaxation_needed(alignments: Array, start: int, end: int, policy: Record, limits: Limits) -> int:
     """How many rules must be dropped before the candidate with `alignments[start:end]` fits."""
     needed = 0
     for t in range(start, end):

@@ -12,12 +12,7 @@ if TYPE_CHECKING:
     from slatewise.features.messages import Slate
 
 __all__ = ["Replayed", "Slate", "SlatewiseError", "replay"]
-_MODULES = {
-    "Replayed": "api",
-    "replay": "api",
-    "Slate": "features.messages",
-    "SlatewiseError": "features.errors",
-}
+_MODULES = {"Replayed": "api", "replay": "api", "Slate": "features.messages", "SlatewiseError": "features.errors"}
 
 
 def __getattr__(name: str) -> object:

@@ -73,6 +73,4 @@ def replay(
                 run.play("events", [(list(range(1, len(lines) + 1)), lines)])
         path = Path(folder, DEAD_LETTERS_FILE)
         entries = map(orjson.loads, path.read_bytes().splitlines() if path.exists() else ())
-        return Replayed(
-            slates, store.features(), [Refusal(entry["line"], entry["reason"]) for entry in entries]
-        )
+        return Replayed(slates, store.features(), [Refusal(entry["line"], entry["reason"]) for entry in entries])

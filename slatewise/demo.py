@@ -34,27 +34,18 @@ def run_demo(folder: Path, seed: int) -> None:
 
     simulator = Simulator(seed)
     recording = write_recording(folder / "recording.jsonl", simulator.items + simulator.run(_DAYS))
-    say(
-        f"Simulated {len(simulator.viewers)} viewers for {_DAYS} days, with a ranker that overplays their favourites."
-    )
+    say(f"Simulated {len(simulator.viewers)} viewers for {_DAYS} days, with a ranker that overplays their favourites.")
     say("Replaying them and training as it goes. The first run also compiles the kernels.")
     settings = evaluation_settings(make_settings(), folder)
     with progress_bar("replaying", 100) as progress:
-        report = Evaluation(recording, settings, make_store(settings), _SAMPLES, compare_sources=False).run(
-            progress
-        )
+        report = Evaluation(recording, settings, make_store(settings), _SAMPLES, compare_sources=False).run(progress)
     say(f"Trained and swapped in: {', '.join(make_model_files(settings).versions('intent'))}\n")
 
     example = report.examples[0]
     say(f"{example.user_id} last watched: {'; '.join(item.title for item in example.recent[:4])}")
-    rows = [
-        (place, *map(_describe, pair))
-        for place, pair in enumerate(zip_longest(example.before, example.after), 1)
-    ]
+    rows = [(place, *map(_describe, pair)) for place, pair in enumerate(zip_longest(example.before, example.after), 1)]
     show_table(
-        "Their next slate (* they went on to watch it)",
-        ("", "before: the ranker's order", "after: Slatewise"),
-        rows,
+        "Their next slate (* they went on to watch it)", ("", "before: the ranker's order", "after: Slatewise"), rows
     )
     say()
     show_report(report, in_full=False)

@@ -50,9 +50,7 @@ class Side:
     def measures(self) -> list[str]:
         """In the order of _MEASURES."""
         counts = [f"{count:,}" for count in (self.slates, len(self.only_here), self.distinct_items)]
-        return counts + [
-            "-" if mean is None else f"{mean:.4f}" for mean in (self.mean_diversity_score, self.ild)
-        ]
+        return counts + ["-" if mean is None else f"{mean:.4f}" for mean in (self.mean_diversity_score, self.ild)]
 
 
 class ChangedUser(NamedTuple):

@@ -35,10 +35,7 @@ class Inspection(BaseModel):
 def _load_catalog(settings: Settings, engine: Engine) -> None:
     """What replays left in the folder, and the topics too if a broker is named or no replay has been here."""
     load_saved_catalog(settings.data_dir, engine)
-    if (
-        not (settings.data_dir / CATALOG_FOLDER).is_dir()
-        or "bootstrap_servers" in settings.kafka.model_fields_set
-    ):
+    if not (settings.data_dir / CATALOG_FOLDER).is_dir() or "bootstrap_servers" in settings.kafka.model_fields_set:
         from slatewise.workers.kafka_catalog import new_items
 
         try:
@@ -50,18 +47,12 @@ def _load_catalog(settings: Settings, engine: Engine) -> None:
 
 def inspect_user(settings: Settings, user_id: str, at_ms: int | None = None) -> Inspection:
     if not (settings.store.url or settings.feast.repo or (settings.data_dir / "feast").is_dir()):
-        raise SlatewiseError(
-            f"{settings.data_dir} holds no features: give the --data-dir of a replay or a worker"
-        )
+        raise SlatewiseError(f"{settings.data_dir} holds no features: give the --data-dir of a replay or a worker")
     with closing(make_store(settings)) as store:
         (stored,) = store.read([user_id], [b""])
     if not stored or not stored.state:
         raise SlatewiseError(f"the store has no user {user_id!r}")
-    states, engine, loader = (
-        [check_format(user_id, stored.state)],
-        make_engine(settings),
-        make_model_loader(settings),
-    )
+    states, engine, loader = ([check_format(user_id, stored.state)], make_engine(settings), make_model_loader(settings))
     _load_catalog(settings, engine)
     engine.serving.swap(loader.intent, loader.candidates)
     if not (user := engine.run(Batch.refresh([user_id]), states).changed.get(user_id)) or not user.features:
@@ -83,13 +74,10 @@ def inspect_user(settings: Settings, user_id: str, at_ms: int | None = None) -> 
     return Inspection(
         user_id=user_id,
         features=features,
-        session_is_open=at_ms - features["user_session"]["last_event_ms"]
-        <= 1000 * settings.state.session_gap_s,
+        session_is_open=at_ms - features["user_session"]["last_event_ms"] <= 1000 * settings.state.session_gap_s,
         slate=slate,
         titles={
-            item_id: engine.catalog.titles[item_id]
-            for item_id in slate.item_ids
-            if item_id in engine.catalog.titles
+            item_id: engine.catalog.titles[item_id] for item_id in slate.item_ids if item_id in engine.catalog.titles
         },
     )
 
@@ -122,9 +110,7 @@ def show_inspection(inspection: Inspection) -> None:
     session, slate = inspection.features["user_session"], inspection.slate
     last_seen = f"{from_ms(session['last_event_ms']):%Y-%m-%d %H:%M:%S} UTC"
     say(f"User {inspection.user_id}" + (f", in variant {slate.variant}" if slate.variant else ""))
-    say(
-        f"\n{'Session, open' if inspection.session_is_open else 'Last session, ended'} (last event {last_seen})"
-    )
+    say(f"\n{'Session, open' if inspection.session_is_open else 'Last session, ended'} (last event {last_seen})")
     say(_features_line(session))
     say(f"Diversity\n{_features_line(inspection.features['user_diversity'])}\n")
     priors = [
@@ -135,13 +121,7 @@ def show_inspection(inspection: Inspection) -> None:
     show_table(f"Priors, from {slate.model_version}", ("family", "intent", "", ""), priors)
     say()
     rows = [
-        (
-            position,
-            placed.item_id,
-            inspection.titles.get(placed.item_id, ""),
-            placed.original_rank,
-            _why(placed),
-        )
+        (position, placed.item_id, inspection.titles.get(placed.item_id, ""), placed.original_rank, _why(placed))
         for position, placed in enumerate(slate.explanation or (), 1)
     ]
     show_table(

@@ -31,15 +31,10 @@ def replay_settings(
         for section, key in (("store", "url"), ("feast", "repo"), ("models", "url"), ("feature_log", "url")):
             values.get(section, {}).pop(key, None)
     if not slates:
-        for section in (
-            values.setdefault("slates", {}),
-            *values.get("experiment", {}).get("variants", {}).values(),
-        ):
+        for section in (values.setdefault("slates", {}), *values.get("experiment", {}).get("variants", {}).values()):
             section["on_watch"] = False
     pins = {kind: pin for kind in NO_MODEL if (pin := configured.models.pin_of(kind))}
-    pins |= (snapshot_models(snapshot) if snapshot else {}) | {
-        kind_of(version): version for version in models
-    }
+    pins |= (snapshot_models(snapshot) if snapshot else {}) | {kind_of(version): version for version in models}
     if not pins:
         return make_settings(values)
     pins = NO_MODEL | pins

@@ -19,11 +19,7 @@ class _Generator(GenerateJsonSchema):
     def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JsonSchemaValue:
         return {
             "anyOf": [
-                {
-                    "type": "string",
-                    "pattern": _TIME_AS_TEXT,
-                    "description": "ISO 8601; UTC if it has no zone",
-                },
+                {"type": "string", "pattern": _TIME_AS_TEXT, "description": "ISO 8601; UTC if it has no zone"},
                 {"type": "number", "description": "Epoch seconds or milliseconds"},
             ]
         }

@@ -20,7 +20,7 @@ FILE_VARIABLE = f"{PREFIX}CONFIG"
 _KUBERNETES = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_|^SLATEWISE_((WORKER|TRAINER|METRICS)_)?PORT$")
 
 
-class _Variables(Settings, BaseSettings):  # type: ignore[misc]
+class _Variables(Settings, BaseSettings):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_nested_delimiter="__", env_ignore_empty=True)
 
 
@@ -60,15 +60,11 @@ def _read_variables() -> dict[str, Any]:
         is_ours = name.startswith(PREFIX) and name != FILE_VARIABLE and not section.startswith("test_")
         # Kubernetes adds SLATEWISE_SERVICE_HOST and the like for a service with our name.
         if is_ours and section not in Settings.model_fields and not _KUBERNETES.search(name):
-            raise SlatewiseError(
-                f"{name}: there is no such setting; two underscores part a section from its key"
-            )
+            raise SlatewiseError(f"{name}: there is no such setting; two underscores part a section from its key")
     try:
         return EnvSettingsSource(_Variables)()
     except SettingsError as error:
-        raise SlatewiseError(
-            f"a {PREFIX} variable that holds a list or table must be JSON: {error}"
-        ) from None
+        raise SlatewiseError(f"a {PREFIX} variable that holds a list or table must be JSON: {error}") from None
 
 
 def _nest(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -97,9 +97,7 @@ class Simulator:
         for user, viewer in enumerate(self.viewers):
             free_s = self._clock_s
             for start_s in (
-                np.sort(self._rng.random(self._rng.poisson(days * visit_rate(viewer.user_id))))
-                * days
-                * _DAY_S
+                np.sort(self._rng.random(self._rng.poisson(days * visit_rate(viewer.user_id)))) * days * _DAY_S
             ):
                 free_s = self._visit(user, max(self._clock_s + start_s, free_s), requests, events)
         events.sort(key=lambda event: event["timestamp"])
@@ -118,24 +116,12 @@ class Simulator:
                 topic = rng.choice(len(TOPICS), p=viewer.tastes)
             wants_new = rng.random() < viewer.explore_chance(step)
             suits = np.where(self._known_creators[user, self._creators] != wants_new, 1, 1e-3)
-            chances = (
-                fit * (self._topics[:, topic] + 0.002) * suits * np.where(self._seen[user], 1e-9, 1)
-            ).cumsum()
+            chances = (fit * (self._topics[:, topic] + 0.002) * suits * np.where(self._seen[user], 1e-9, 1)).cumsum()
             is_skip = rng.random() < 0.2
-            item = (
-                rng.integers(len(chances))
-                if is_skip
-                else np.searchsorted(chances, rng.random() * chances[-1])
-            )
-            watch_s = (
-                rng.uniform(0.5, 4) if is_skip else max(self._durations_s[item] * rng.uniform(0.3, 1), 8)
-            )
+            item = rng.integers(len(chances)) if is_skip else np.searchsorted(chances, rng.random() * chances[-1])
+            watch_s = rng.uniform(0.5, 4) if is_skip else max(self._durations_s[item] * rng.uniform(0.3, 1), 8)
             now_s += min(watch_s, 1200) + 2
-            watched = {
-                "item_id": f"v{item}",
-                "watch_s": round(float(watch_s), 1),
-                "timestamp": round(now_s * 1000),
-            }
+            watched = {"item_id": f"v{item}", "watch_s": round(float(watch_s), 1), "timestamp": round(now_s * 1000)}
             events.append({"type": "watch", **head, **watched})
             if not is_skip:
                 self._seen[user, item] = self._known_creators[user, self._creators[item]] = True

@@ -78,12 +78,8 @@ def on_full_broker(tmp_path):
 def trained(tmp_path_factory):
     """A data directory whose models and feature log come from a replay of simulated viewers."""
     folder, simulator = tmp_path_factory.mktemp("trained"), Simulator(seed=0, users=250)
-    recording = write_recording(
-        folder / "recording.jsonl", simulator.items + simulator.run(days=7, requests=False)
-    )
-    settings = make_settings(
-        {"data_dir": folder, "training.candidates.min_examples": 3000, "slates.on_watch": False}
-    )
+    recording = write_recording(folder / "recording.jsonl", simulator.items + simulator.run(days=7, requests=False))
+    settings = make_settings({"data_dir": folder, "training.candidates.min_examples": 3000, "slates.on_watch": False})
     with Replay(settings, store=make_memory_store(settings)) as replay:
         replay.play_file(recording)
     return folder

@@ -68,12 +68,9 @@ class Connection(MemoryStore):
         for row, user_id in enumerate(writes.user_ids):
             self.world.reach("write a user")
             self._call()
-            expected = (
-                writes.expected[row] if self.world.rules.compare else store.read([user_id], [b""])[0].version
-            )
+            expected = writes.expected[row] if self.world.rules.compare else store.read([user_id], [b""])[0].version
             features = writes.features and writes.features._replace(
-                rows=writes.features.rows[row : row + 1],
-                model_versions=writes.features.model_versions[row : row + 1],
+                rows=writes.features.rows[row : row + 1], model_versions=writes.features.model_versions[row : row + 1]
             )
             conflicts += store.write(Writes([user_id], [expected], [writes.states[row]], features), version)
         return conflicts
@@ -136,9 +133,7 @@ class Worker:
         world, partition = self.world, self.world.rng.choice(self.partitions)
         start = self.pipeline.offsets[partition]
         values = world.topic[partition][start : start + world.rng.randint(1, 4)]
-        chunk = Chunk(
-            partition, values, range(start, start + len(values)), answered=self.starts[partition].answered
-        )
+        chunk = Chunk(partition, values, range(start, start + len(values)), answered=self.starts[partition].answered)
         for output in self.pipeline.process([chunk], NOW_MS):
             self.unsent += [("dead letter", letter[:2]) for letter in output.dead_letters]
             self.unsent += [("slate", slate.value) for slate in output.result.slates] if output.result else []
@@ -159,9 +154,7 @@ class Worker:
         self.deliver(len(self.unsent))
         world.reach("commit")
         if self.is_owner:
-            world.committed |= {
-                p: max(self.pipeline.offsets[p], self.starts[p].answered) for p in self.partitions
-            }
+            world.committed |= {p: max(self.pipeline.offsets[p], self.starts[p].answered) for p in self.partitions}
 
 
 @dataclass
@@ -180,9 +173,7 @@ class World:
     crashes: Counter = field(default_factory=Counter)
 
     def remember(self):
-        self.past.append(
-            [dict(part) for part in (self.store.users, self.store.rows, self.store.offsets, self.calls)]
-        )
+        self.past.append([dict(part) for part in (self.store.users, self.store.rows, self.store.offsets, self.calls)])
 
     def roll_back(self):
         """The store loses its latest writes, or now and then everything."""
@@ -209,17 +200,14 @@ class World:
             if fault == "error":
                 raise RewindError(step)
             self.rebalance() if fault == "rebalance" else self.roll_back()
-        while self.rng.random() < 0.25 and (
-            idle := [worker for worker in self.workers if not worker.is_busy]
-        ):
+        while self.rng.random() < 0.25 and (idle := [worker for worker in self.workers if not worker.is_busy]):
             self.rng.choice(idle).act()
 
     def is_done(self):
         ends = {partition: len(records) for partition, records in self.topic.items()}
         owners = [worker for worker in self.workers if worker.is_owner]
         return self.committed == ends and all(
-            worker.starts and worker.pipeline.offsets == {p: ends[p] for p in worker.partitions}
-            for worker in owners
+            worker.starts and worker.pipeline.offsets == {p: ends[p] for p in worker.partitions} for worker in owners
         )
 
     def run(self):

@@ -29,11 +29,7 @@ def variables(settings):
 
 def run(*arguments, cwd, settings=None, status=0):
     done = subprocess.run(
-        [SLATEWISE, *map(str, arguments)],
-        cwd=cwd,
-        env=variables(settings or {}),
-        capture_output=True,
-        text=True,
+        [SLATEWISE, *map(str, arguments)], cwd=cwd, env=variables(settings or {}), capture_output=True, text=True
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done
@@ -115,11 +111,7 @@ class Deployment:
         return self.settings["data_dir"]
 
     def make_producer(self, **options):
-        limits = {
-            "message.max.bytes": 64 << 20,
-            "queue.buffering.max.messages": 2_000_000,
-            "enable.idempotence": False,
-        }
+        limits = {"message.max.bytes": 64 << 20, "queue.buffering.max.messages": 2_000_000, "enable.idempotence": False}
         return ck.Producer(self._client | limits | options)
 
     def run(self, *arguments, status=0, settings=None):
@@ -142,14 +134,8 @@ class Deployment:
             assert producer.flush(60) == 0
 
     def _consumer(self):
-        group = {
-            "group.id": self.settings["kafka.group"],
-            "enable.auto.commit": False,
-            "fetch.wait.max.ms": 10,
-        }
-        return ck.Consumer(
-            self._client | group | {"enable.partition.eof": True, "auto.offset.reset": "earliest"}
-        )
+        group = {"group.id": self.settings["kafka.group"], "enable.auto.commit": False, "fetch.wait.max.ms": 10}
+        return ck.Consumer(self._client | group | {"enable.partition.eof": True, "auto.offset.reset": "earliest"})
 
     def _partitions(self, topic):
         name = self.topics.get(topic, topic)
@@ -184,9 +170,7 @@ class Deployment:
         partitions = [partition for topic in topics or ("events",) for partition in self._partitions(topic)]
         ends = [self._watcher.get_watermark_offsets(partition, 30) for partition in partitions]
         commits = self._watcher.committed(partitions, 30)
-        return sum(
-            end - max(commit.offset, start) for (start, end), commit in zip(ends, commits, strict=True)
-        )
+        return sum(end - max(commit.offset, start) for (start, end), commit in zip(ends, commits, strict=True))
 
     def drain(self, service, *topics):
         service.wait_until(lambda: self.lag(*topics) == 0)

@@ -7,14 +7,7 @@ NO_TRAINING = {"training.enabled": False}
 
 
 def item(item_id, creator=None, topics=None, duration=None, **more):
-    return {
-        "type": "item",
-        "item_id": item_id,
-        "creator_id": creator,
-        "topics": topics,
-        "duration_s": duration,
-        **more,
-    }
+    return {"type": "item", "item_id": item_id, "creator_id": creator, "topics": topics, "duration_s": duration, **more}
 
 
 def watch(user, item_id, at=0, **more):
@@ -39,15 +32,9 @@ def feast_features(repo, user_ids, key="user_id", prefix=""):
 
     user_ids = list(user_ids)
     names = [f"{prefix}{view}:{name}" for view, features in LIVE_VIEWS.items() for name in features]
-    columns = (
-        FeatureStore(repo_path=str(repo))
-        .get_online_features(names, [{key: user} for user in user_ids])
-        .to_dict()
-    )
+    columns = FeatureStore(repo_path=str(repo)).get_online_features(names, [{key: user} for user in user_ids]).to_dict()
     return {
-        str(user): {
-            view: {name: columns[name][row] for name in features} for view, features in LIVE_VIEWS.items()
-        }
+        str(user): {view: {name: columns[name][row] for name in features} for view, features in LIVE_VIEWS.items()}
         for row, user in enumerate(user_ids)
         if columns["lifetime_watches"][row] is not None
     }
@@ -55,6 +42,4 @@ def feast_features(repo, user_ids, key="user_id", prefix=""):
 
 def by_id(slates):
     """The API's slates, in the form that `Deployment.slates` gives."""
-    return {
-        (slate.user_id, slate.slate_id): slate.model_dump(mode="json", exclude_none=True) for slate in slates
-    }
+    return {(slate.user_id, slate.slate_id): slate.model_dump(mode="json", exclude_none=True) for slate in slates}

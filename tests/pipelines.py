@@ -24,14 +24,7 @@ class InMemory:
             self.engine.serving.swap(loader.intent, loader.candidates)
         self.pipeline = Pipeline(self.engine, self.store, self.settings.store.cache_users)
         self.pipeline.resume([source])
-        self.source, self.offset, self.slates, self.dead_letters, self.results, self.logs = (
-            source,
-            0,
-            [],
-            [],
-            [],
-            [],
-        )
+        self.source, self.offset, self.slates, self.dead_letters, self.results, self.logs = (source, 0, [], [], [], [])
 
     def feed(self, messages, batch=1 << 30, checkpoint=True):
         lines = encode(messages)

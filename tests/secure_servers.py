@@ -23,9 +23,7 @@ KEY_PASSWORD = "key-hunter2"
 #: Every secret has this in it, in a form that quoting and escaping leave alone.
 TELLTALE = "hunter2"
 #: For a Redis user, as docs/security.md gives them.
-LEAST_RIGHTS = (
-    "~* +info +eval +get +set +hget +hgetall +hset +hdel +expire +scan +select +cluster|slots +command"
-)
+LEAST_RIGHTS = "~* +info +eval +get +set +hget +hgetall +hset +hdel +expire +scan +select +cluster|slots +command"
 
 _SASL_HANDSHAKE, _API_VERSIONS, _SASL_AUTHENTICATE = 17, 18, 36
 _UNSUPPORTED_MECHANISM, _AUTHENTICATION_FAILED = 33, 58
@@ -186,9 +184,7 @@ class TokenEndpoint:
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 endpoint.forms.append(parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode()))
-                self.send_response(
-                    endpoint.failure or (200 if self.headers["Authorization"] == login else 401)
-                )
+                self.send_response(endpoint.failure or (200 if self.headers["Authorization"] == login else 401))
                 self.end_headers()
                 self.wfile.write(json.dumps({"access_token": TOKEN, "expires_in": endpoint.life_s}).encode())
 

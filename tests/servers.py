@@ -22,9 +22,7 @@ def wait_for(condition, timeout=60, what=None):
     """Poll until the condition gives something true, and return that."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
-        assert time.monotonic() < deadline, (
-            f"gave up waiting for {what() if callable(what) else what or condition}"
-        )
+        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what or condition}"
         time.sleep(0.03)
     return result
 
@@ -52,16 +50,7 @@ class RedisServer:
         self.start()
 
     def start(self):
-        command = [
-            "redis-server",
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            str(self.port),
-            "--save",
-            "",
-            *self.options,
-        ]
+        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--save", "", *self.options]
         self.process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL)
         wait_for(lambda: is_listening(self.port))
 
@@ -76,19 +65,9 @@ class NoidaBroker:
     def __init__(self, folder):
         port = free_port()
         self.address = f"127.0.0.1:{port}"
-        command = [
-            Path(sys.executable).with_name("noida-db"),
-            "start",
-            "--only",
-            "kafka",
-            "--kafka-port",
-            str(port),
-        ]
+        command = [Path(sys.executable).with_name("noida-db"), "start", "--only", "kafka", "--kafka-port", str(port)]
         self.process = subprocess.Popen(
-            [*command, "--data-dir", folder],
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            process_group=0,
+            [*command, "--data-dir", folder], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, process_group=0
         )
         wait_for(lambda: is_listening(port))
 

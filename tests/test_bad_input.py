@@ -37,15 +37,9 @@ FAULTS = {
     "no time": ({"type": "forget", "user_id": "u"}, "timestamp: is required"),
     "bad time": (watch("u", "i") | {"timestamp": "yesterday"}, "timestamp"),
     "negative time watched": (watch("u", "i", watch_s=-1), "watch_s"),
-    "NaN score": (
-        request("u", item_ids=["a", "b"], scores=[1, float("nan")]),
-        "scores[1]: Input should be a finite",
-    ),
+    "NaN score": (request("u", item_ids=["a", "b"], scores=[1, float("nan")]), "scores[1]: Input should be a finite"),
     "infinite score": (request("u", item_ids=["a"], scores=[float("inf")]), "scores[0]"),
-    "unequal lists": (
-        request("u", item_ids=["a", "b"], scores=[1]),
-        "scores has 1 entries but item_ids has 2",
-    ),
+    "unequal lists": (request("u", item_ids=["a", "b"], scores=[1]), "scores has 1 entries but item_ids has 2"),
     "scores alone": (request("u", scores=[1]), "scores has 1 entries but item_ids has 0"),
     "Avro": (b"\0\0\0\0\x07\x02u\x02i", "Avro or Protobuf"),
     "newer format": (watch("u", "i", slatewise_format=2), "slatewise_format"),
@@ -74,19 +68,11 @@ def test_input_at_each_limit_is_taken():
 
 @pytest.mark.parametrize(
     "fault",
-    [
-        {"scores": [1]},
-        {"size": 501},
-        {"timestamp": "never"},
-        {"timestamp": "2099-01-01"},
-        {"padding": "x" * 2 * MIB},
-    ],
+    [{"scores": [1]}, {"size": 501}, {"timestamp": "never"}, {"timestamp": "2099-01-01"}, {"padding": "x" * 2 * MIB}],
     ids=lambda fault: next(iter(fault)),
 )
 def test_an_invalid_request_that_can_be_identified_gets_an_empty_slate(fault):
-    result = replay(
-        [*catalog(), watch("u", "i1"), request("u", request_id="r", context=[1]) | fault], NO_TRAINING
-    )
+    result = replay([*catalog(), watch("u", "i1"), request("u", request_id="r", context=[1]) | fault], NO_TRAINING)
     slate = result.slates[-1]
     assert (slate.slate_id, slate.item_ids, slate.context, slate.sequence) == ("r", [], [1], 1)
     assert slate.error == result.dead_letters[0].reason
@@ -103,9 +89,7 @@ def test_a_slate_too_large_to_send_becomes_an_error():
 
 
 def test_json_in_a_schema_registry_frame_is_read():
-    assert list(replay([b"\0\0\0\0\x07" + json.dumps(watch("u", "i")).encode()], NO_TRAINING).features) == [
-        "u"
-    ]
+    assert list(replay([b"\0\0\0\0\x07" + json.dumps(watch("u", "i")).encode()], NO_TRAINING).features) == ["u"]
 
 
 ODD_VALUES = [
@@ -158,11 +142,7 @@ ODD_VALUES = [
 
 def generated_messages(count, rng):
     for _ in range(count):
-        user, at, some = (
-            f"u{rng.randrange(30)}",
-            rng.randrange(10**5),
-            [f"i{rng.randrange(60)}" for _ in range(2)],
-        )
+        user, at, some = (f"u{rng.randrange(30)}", rng.randrange(10**5), [f"i{rng.randrange(60)}" for _ in range(2)])
         message = rng.choice(
             [
                 item(some[0], "c", ["t1", "t2"], 30, attributes={"language": "en"}, deleted=False, title="t"),
@@ -198,9 +178,7 @@ def generated_messages(count, rng):
         raw = bytearray(json.dumps(message).encode())
         for _ in range(rng.choice([0, 0, 0, 1, 4])):
             at = rng.randrange(len(raw))
-            raw[at : at + rng.randrange(3)] = rng.choice(
-                [rng.randbytes(1), b'"', b"\\", b"{", b"[", b",", b"9", b"\0"]
-            )
+            raw[at : at + rng.randrange(3)] = rng.choice([rng.randbytes(1), b'"', b"\\", b"{", b"[", b",", b"9", b"\0"])
         yield bytes(raw)
 
 

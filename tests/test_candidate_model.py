@@ -119,8 +119,7 @@ def test_exact_search_agrees_with_scoring_everything(models, data):
 
 def test_the_index_finds_nearly_all_of_the_exact_top_100(models, data):
     found, best = (
-        models[name].retrieve(data.user_starts, data.items, np.arange(600), 100)[0]
-        for name in ("indexed", "exact")
+        models[name].retrieve(data.user_starts, data.items, np.arange(600), 100)[0] for name in ("indexed", "exact")
     )
     assert "index" in models["indexed"].tensors()
     assert np.mean([np.isin(*pair).mean() for pair in zip(best, found, strict=True)]) >= 0.95

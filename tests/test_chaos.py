@@ -33,16 +33,9 @@ class SlateReader(threading.Thread):
         super().__init__(daemon=True)
         self.slates, self.conflicting, self.is_done = {}, [], False
         self._consumer = ck.Consumer(
-            {
-                "bootstrap.servers": deployment.address,
-                "group.id": "reader",
-                "fetch.wait.max.ms": 20,
-                "log_level": 0,
-            }
+            {"bootstrap.servers": deployment.address, "group.id": "reader", "fetch.wait.max.ms": 20, "log_level": 0}
         )
-        self._consumer.assign(
-            [ck.TopicPartition(deployment.topics["slates"], p, 0) for p in range(PARTITIONS)]
-        )
+        self._consumer.assign([ck.TopicPartition(deployment.topics["slates"], p, 0) for p in range(PARTITIONS)])
         self.start()
 
     def run(self):
@@ -89,13 +82,8 @@ class Chaos:
 
     def settle(self):
         def is_settled():
-            assert all(worker.process.poll() is None for worker in self.workers), [
-                w.log for w in self.workers
-            ]
-            return (
-                all(worker.get("/health/ready")[0] == 200 for worker in self.workers)
-                and self.deployment.lag() == 0
-            )
+            assert all(worker.process.poll() is None for worker in self.workers), [w.log for w in self.workers]
+            return all(worker.get("/health/ready")[0] == 200 for worker in self.workers) and self.deployment.lag() == 0
 
         wait_for(is_settled, 120, lambda: "\n".join(worker.log[-3000:] for worker in self.workers))
 
@@ -179,8 +167,7 @@ def stream():
 def test_nothing_is_lost_or_counted_twice(on_mock, mock_cluster, redis_server, trained, stream, keyed):
     items, events = stream
     models = {
-        kind: max(path.stem for path in (trained / "models" / kind).glob("*.json"))
-        for kind in ("intent", "candidates")
+        kind: max(path.stem for path in (trained / "models" / kind).glob("*.json")) for kind in ("intent", "candidates")
     }
     # With so few recent events, only the offsets can tell a redelivery.
     shared = {"models.url": str(trained / "models"), "state.recent_events": 2}
@@ -204,9 +191,7 @@ def test_nothing_is_lost_or_counted_twice(on_mock, mock_cluster, redis_server, t
     reader.is_done = True
     reader.join()
     features = feast_features(on_mock.data_dir / "feast", clean.features)
-    print(
-        f"{len(events):,} events, {len(expected):,} slates, {chaos.struck.total()} faults: {dict(chaos.struck)}"
-    )
+    print(f"{len(events):,} events, {len(expected):,} slates, {chaos.struck.total()} faults: {dict(chaos.struck)}")
     assert chaos.struck.total() == 8 * ROUNDS
     assert reader.slates.keys() == expected.keys()
     if keyed:

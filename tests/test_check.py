@@ -10,13 +10,7 @@ START = 1_700_000_000
 
 
 def watch(seconds=0, **fields):
-    return {
-        "type": "watch",
-        "user_id": "u",
-        "item_id": "i",
-        "timestamp": START + seconds,
-        "watch_s": 9,
-    } | fields
+    return {"type": "watch", "user_id": "u", "item_id": "i", "timestamp": START + seconds, "watch_s": 9} | fields
 
 
 @pytest.mark.parametrize(

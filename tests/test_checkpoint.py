@@ -23,9 +23,7 @@ def check_schedule(seed, template, keyed=True, rules=None):
     if not keyed:
         # Order is lost between partitions, so only distinct watches have one right outcome.
         events = [
-            event
-            for at, event in enumerate(events)
-            if b"watch" in encode([event])[0] and event not in events[:at]
+            event for at, event in enumerate(events) if b"watch" in encode([event])[0] and event not in events[:at]
         ]
     clean = InMemory(SHORT_MEMORY).feed([*catalog(), *events])
     topic = deal(events, rng, keyed)
@@ -102,9 +100,5 @@ def test_the_cache_stays_bounded_and_a_changed_user_is_never_evicted():
     run.feed([watch(user, "i") for user in range(300)], checkpoint=False)
     assert run.pipeline.is_full
     run.checkpoint()
-    assert (run.pipeline.is_full, len(run.pipeline.recent_users(10**6)), len(run.store.users)) == (
-        False,
-        100,
-        300,
-    )
+    assert (run.pipeline.is_full, len(run.pipeline.recent_users(10**6)), len(run.store.users)) == (False, 100, 300)
     assert run.feed([watch(0, "j")]).store.features()["0"]["user_diversity"]["lifetime_watches"] == 2

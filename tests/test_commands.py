@@ -47,14 +47,10 @@ def test_replay_goes_on_past_bad_lines_and_says_so(tmp_path):
     # A later recording builds on the users and the catalogue that are there.
     write_recording(tmp_path / "next.jsonl", [watch("u", "i3", 2)])
     run("replay", "next.jsonl", "--data-dir", data_dir, cwd=tmp_path)
-    assert (
-        feast_features(data_dir / "feast", ["u"]) == slatewise.replay([*good, watch("u", "i3", 2)]).features
-    )
+    assert feast_features(data_dir / "feast", ["u"]) == slatewise.replay([*good, watch("u", "i3", 2)]).features
 
     (tmp_path / "bad.jsonl").write_text("user,item\n1,2\n")
-    assert (
-        "no valid record" in run("replay", "bad.jsonl", "--data-dir", data_dir, cwd=tmp_path, status=1).stderr
-    )
+    assert "no valid record" in run("replay", "bad.jsonl", "--data-dir", data_dir, cwd=tmp_path, status=1).stderr
     assert "absent.jsonl" in run("replay", "absent.jsonl", cwd=tmp_path, status=1).stderr
 
 
@@ -68,8 +64,7 @@ def test_a_replay_leaves_the_configured_store_alone_unless_told(tmp_path, redis_
 def test_inspect_shows_a_user_and_keeps_their_text_as_text(tmp_path):
     hostile = "[red]\x1b]0;title\x07[/red]"
     write_recording(
-        tmp_path / "r.jsonl",
-        [item("a", "ann", [hostile]), item("b", "ann", [hostile], title=hostile), watch("u", "a")],
+        tmp_path / "r.jsonl", [item("a", "ann", [hostile]), item("b", "ann", [hostile], title=hostile), watch("u", "a")]
     )
     run("replay", "r.jsonl", "--data-dir", "data", cwd=tmp_path)
     shown = run("inspect", "u", "--data-dir", "data", cwd=tmp_path).stdout
@@ -86,9 +81,7 @@ def test_a_broker_that_is_away_is_named(tmp_path):
 
 
 def test_the_pytest_fixture_replays_in_process(slatewise_replay):
-    result = slatewise_replay(
-        [*catalog(), watch("u", "i1"), request("v", item_ids=["i2"])], {"slates.size": 4}
-    )
+    result = slatewise_replay([*catalog(), watch("u", "i1"), request("v", item_ids=["i2"])], {"slates.size": 4})
     assert [len(slate.item_ids) for slate in result.slates_for("u")] == [4]
     assert result.features["u"]["user_session"]["watch_count"] == 1
 
@@ -107,9 +100,7 @@ def test_flags_beat_variables_and_variables_beat_the_file(settings_file, monkeyp
     monkeypatch.setenv("SLATEWISE_SERVICE_HOST", "set by Kubernetes")
     slates = load_settings(overrides={"slates.gamma": "3"}).slates
     assert (slates.on_watch, slates.size, slates.gamma) == (False, 2, 3)
-    assert [slates.gamma_of(family) for family in ("topic", "creator", "exploration")] == pytest.approx(
-        [6, 0, 0.3]
-    )
+    assert [slates.gamma_of(family) for family in ("topic", "creator", "exploration")] == pytest.approx([6, 0, 0.3])
 
 
 @pytest.mark.parametrize("spelling", ["21600", '"6h"', '"6 h"', '"6 hours"', '"PT6H"', '"06:00:00"'])

@@ -34,9 +34,7 @@ def test_line_order_and_redeliveries_make_no_difference(tmp_path):
     assert (result.exit_code, "The slates are the same" in result.stdout) == (0, True)
 
 
-@pytest.mark.parametrize(
-    ("flags", "status"), [([], 1), (["--min-overlap", 0.625], 0), (["--min-overlap", 0.7], 1)]
-)
+@pytest.mark.parametrize(("flags", "status"), [([], 1), (["--min-overlap", 0.625], 0), (["--min-overlap", 0.7], 1)])
 def test_exit_status(pair, flags, status):
     result = run("diff", *pair, *flags)
     assert (result.exit_code, "Mean overlap: 62.50%" in result.stdout) == (status, True)
@@ -51,9 +49,7 @@ def test_unreadable_input_exits_2(pair, tmp_path):
 
 
 def test_diversity_by_topics(pair, tmp_path):
-    items = [
-        {"type": "item", "item_id": name, "topics": [topic]} for name, topic in zip("abc", "sst", strict=True)
-    ]
+    items = [{"type": "item", "item_id": name, "topics": [topic]} for name, topic in zip("abc", "sst", strict=True)]
     result = diff_slates(*pair, write_json_lines(tmp_path / "items.jsonl", items))
     assert (result.a.ild, result.b.ild) == pytest.approx((0, 1 / 3))
     result = diff_slates(*pair, write_json_lines(tmp_path / "items.jsonl", items[::2]))

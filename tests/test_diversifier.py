@@ -26,9 +26,7 @@ def transcription(scores, families, size, q=0.5, kind="relative", divide_by="eve
     for family in families:
         mass = s @ family.alignment / s.sum() + 0.02
         has_baseline = family.baseline is not None and (divide_by == "everyone" or not family.wanes)
-        beliefs.append(
-            family.prior / (family.baseline if has_baseline else 1 if divide_by == "nothing" else mass)
-        )
+        beliefs.append(family.prior / (family.baseline if has_baseline else 1 if divide_by == "nothing" else mass))
     slate = []
     while len(slate) < min(size, len(s)):
         values = s.copy()
@@ -71,9 +69,7 @@ def random_families(rng, candidates):
 def test_the_kernel_follows_the_formulas(seed, kind, divide_by, candidates, size):
     rng = np.random.default_rng(seed)
     families, q = random_families(rng, candidates), rng.uniform(0.05, 0.95)
-    scores = (
-        rng.random(candidates) if kind == "probability" else rng.normal(rng.choice([0, 5]), 1, candidates)
-    )
+    scores = rng.random(candidates) if kind == "probability" else rng.normal(rng.choice([0, 5]), 1, candidates)
     if rng.random() < 0.5:
         scores = -np.sort(-scores)
     if rng.random() < 0.2:
@@ -84,9 +80,7 @@ def test_the_kernel_follows_the_formulas(seed, kind, divide_by, candidates, size
 
 @given(seeds, st.lists(st.integers(-50, 50), min_size=1, max_size=60))
 def test_gamma_zero_keeps_the_rankers_order(seed, scores):
-    families = [
-        Family(f.alignment, f.prior, 0) for f in random_families(np.random.default_rng(seed), len(scores))
-    ]
+    families = [Family(f.alignment, f.prior, 0) for f in random_families(np.random.default_rng(seed), len(scores))]
     assert diversify(scores, families, 60).tolist() == np.argsort(-np.array(scores), kind="stable").tolist()
 
 
@@ -102,9 +96,7 @@ def test_scaling_the_scores_changes_nothing(seed, scale):
 def test_a_70_30_prior_gives_a_mixed_page(level, divide_by):
     intents = np.arange(100) % 2
     scores = level * np.linspace(1, 0.98, 100)
-    page = intents[
-        diversify(scores, [Family(np.eye(2)[intents], np.array([0.7, 0.3]), 1.5)], 10, divide_by=divide_by)
-    ]
+    page = intents[diversify(scores, [Family(np.eye(2)[intents], np.array([0.7, 0.3]), 1.5)], 10, divide_by=divide_by)]
     assert page[0] == 0
     assert page.sum() in (3, 4, 5)
 

@@ -125,8 +125,7 @@ def test_the_losses_match_their_formulas():
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [{}, {"softness": 0}, {"adaptive_branch": False}, {"two_way": False}, {"diversity_relation": False}],
+    "settings", [{}, {"softness": 0}, {"adaptive_branch": False}, {"two_way": False}, {"diversity_relation": False}]
 )
 def test_served_scores_equal_the_training_distances(settings):
     data = random_interactions()

@@ -22,13 +22,9 @@ def messy_messages():
         elif chance < 0.1 and event["type"] == "watch":
             messages += [event | {"playback_id": len(messages), "watch_s": seconds} for seconds in (1, 30, 9)]
         elif chance < 0.15:
-            messages.append(
-                request(user) | {"timestamp": event["timestamp"], "explain": True, "exclude": ["v1"]}
-            )
+            messages.append(request(user) | {"timestamp": event["timestamp"], "explain": True, "exclude": ["v1"]})
         elif chance < 0.18:
-            messages.append(
-                item(f"v{rng.randrange(1300)}", "new", ["jazz", "news"], 42, deleted=chance < 0.16)
-            )
+            messages.append(item(f"v{rng.randrange(1300)}", "new", ["jazz", "news"], 42, deleted=chance < 0.16))
         elif chance < 0.185:
             messages.append(forget(user) | {"timestamp": event["timestamp"]})
     return simulator.items, messages
@@ -36,11 +32,7 @@ def messy_messages():
 
 @pytest.fixture(params=["counts", "models"])
 def settings(request):
-    return (
-        {}
-        if request.param == "counts"
-        else {"models.url": str(request.getfixturevalue("trained") / "models")}
-    )
+    return {} if request.param == "counts" else {"models.url": str(request.getfixturevalue("trained") / "models")}
 
 
 @pytest.mark.parametrize("batch", [1, 7, 300])
@@ -57,9 +49,7 @@ def test_batch_size_changes_nothing(messy_messages, settings, batch):
 def test_the_order_in_which_items_arrived_changes_nothing(messy_messages, settings):
     items, events = messy_messages
     shuffled = random.Random(1).sample(items, len(items))
-    outdated = [
-        entry | {"topics": ["stale"], "duration_s": 1, "creator_id": "gone"} for entry in shuffled[:400]
-    ]
+    outdated = [entry | {"topics": ["stale"], "duration_s": 1, "creator_id": "gone"} for entry in shuffled[:400]]
     one, other = (
         InMemory(settings).feed(items + events),
         InMemory(settings).feed(outdated + shuffled, 37).feed(events),

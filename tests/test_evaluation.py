@@ -31,15 +31,11 @@ VARIANTS = {"experiment.variants": {"control": {"gamma": 0}, "diverse": {}}}
 
 
 def test_the_measures_on_cases_worked_by_hand():
-    assert metrics.ndcg(
-        np.array([[False, True, False], [True, True, False]]), np.array([1, 2])
-    ) == pytest.approx([1 / np.log2(3), 1])
+    assert metrics.ndcg(np.array([[False, True, False], [True, True, False]]), np.array([1, 2])) == pytest.approx(
+        [1 / np.log2(3), 1]
+    )
     vectors = np.array(
-        [
-            [[1, 0], [1, 0], [0, 1], [0, 0]],
-            [[1, 0], [0.5, 0.5], [0, 0], [0, 0]],
-            [[1, 0], [0, 0], [0, 0], [0, 0]],
-        ]
+        [[[1, 0], [1, 0], [0, 1], [0, 0]], [[1, 0], [0.5, 0.5], [0, 0], [0, 0]], [[1, 0], [0, 0], [0, 0], [0, 0]]]
     )
     assert metrics.intra_list_distance(vectors) == pytest.approx([2 / 3, 1 - 0.5**0.5, np.nan], nan_ok=True)
     assert metrics.auc(np.array([0.1, 0.5, 0.5, 0.9]), np.array([0, 0, 1, 1])) == 3.5 / 4
@@ -67,12 +63,7 @@ def report(tmp_path_factory):
 def test_on_the_simulator_our_pages_beat_the_ranker_mmr_and_dpp(report):
     ours = ours_row(report)
     assert (report.candidates, report.models_promoted > 1) == ("recording", True)
-    assert (
-        min(
-            ours.ndcg_change.value, ours.ild_change.low, -ours.topics_missed_change.high, report.lead.gain.low
-        )
-        > 0
-    )
+    assert min(ours.ndcg_change.value, ours.ild_change.low, -ours.topics_missed_change.high, report.lead.gain.low) > 0
     assert {row.name for row in report.comparison.rows} >= {
         "Ranker's order",
         "MMR",
@@ -83,9 +74,7 @@ def test_on_the_simulator_our_pages_beat_the_ranker_mmr_and_dpp(report):
     assert (exploration.auc > 0.7, exploration.log_loss < exploration.counts_log_loss) == (True, True)
     sources = {row.name: row.ndcg.value for row in report.sources[0].rows}
     assert sources["Built-in slates"] > max(sources["Recent popularity"], sources["Catalogue alone"])
-    assert json.loads(report.model_dump_json())["recommended_gamma"] in [
-        row.setting for row in report.validation.rows
-    ]
+    assert json.loads(report.model_dump_json())["recommended_gamma"] in [row.setting for row in report.validation.rows]
 
 
 def test_an_evaluation_never_looks_ahead_and_sorts_its_input(tmp_path):
@@ -97,16 +86,10 @@ def test_an_evaluation_never_looks_ahead_and_sorts_its_input(tmp_path):
     def slates(name, messages):
         settings = evaluation_settings(make_settings({"training.min_examples": 500}), tmp_path / name)
         evaluation = Evaluation(
-            write_recording(tmp_path / f"{name}.jsonl", messages),
-            settings,
-            make_memory_store(settings),
-            10**6,
-            False,
+            write_recording(tmp_path / f"{name}.jsonl", messages), settings, make_memory_store(settings), 10**6, False
         )
         assert evaluation.run().candidates == "EASE"
-        return np.stack(
-            [evaluation.seen.test.slates.joined(method) for method in list(evaluation.seen.test.slates)]
-        )
+        return np.stack([evaluation.seen.test.slates.joined(method) for method in list(evaluation.seen.test.slates)])
 
     real, changed = (
         slates("real", simulator.items + events),
@@ -116,8 +99,7 @@ def test_an_evaluation_never_looks_ahead_and_sorts_its_input(tmp_path):
     assert (real[:, :before_the_cut] == changed[:, :before_the_cut]).all()
     assert (real[:, -20:] != changed[:, -20:]).any()
     assert (
-        slates("shuffled", random.Random(0).sample(simulator.items + events, len(simulator.items + events)))
-        == real
+        slates("shuffled", random.Random(0).sample(simulator.items + events, len(simulator.items + events))) == real
     ).all()
 
 
@@ -149,9 +131,7 @@ def test_variants_show_a_planted_effect_and_no_other(boost):
         outcomes.note(result)
     control, diverse = outcomes.judge()
     assert (control.name, 500 < control.users < 750) == ("control", True)
-    moved = {
-        name for name, difference in diverse.differences.items() if not difference.low < 0 < difference.high
-    }
+    moved = {name for name, difference in diverse.differences.items() if not difference.low < 0 < difference.high}
     assert moved == ({"return_rate", "consumed_diversity"} if boost > 1 else set())
 
 

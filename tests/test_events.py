@@ -16,11 +16,7 @@ def features(*events, items=None, user="u", **settings):
 
 
 def test_every_feature_of_a_small_history():
-    items = [
-        item("a", "ann", ["jazz", "live"], 100),
-        item("b", "ann", ["jazz"], 10),
-        item("c", "bob", ["rock"], 50),
-    ]
+    items = [item("a", "ann", ["jazz", "live"], 100), item("b", "ann", ["jazz"], 10), item("c", "bob", ["rock"], 50)]
     found = features(
         watch("u", "c", 0, watch_s=50),
         watch("u", "a", 5000, watch_s=25),
@@ -95,9 +91,7 @@ def test_a_rewatch_counts_twice_and_a_redelivery_once(second, count):
 
 
 def test_event_ids_decide_where_they_are_given():
-    assert (
-        features(watch("u", "i1", 0, event_id=7), watch("u", "i2", 9, event_id="7"))["lifetime_watches"] == 1
-    )
+    assert features(watch("u", "i1", 0, event_id=7), watch("u", "i2", 9, event_id="7"))["lifetime_watches"] == 1
     assert features(watch("u", "i1", event_id="a"), watch("u", "i1", event_id="b"))["lifetime_watches"] == 2
     assert features(*[watch("u", "i1", watch_s=1, event_id="a")] * 2)["skip_count"] == 1
 
@@ -135,9 +129,7 @@ def test_a_skip_keeps_a_session_open():
 
 
 def test_a_late_watch_joins_the_history_and_never_moves_the_session_back():
-    found = features(
-        watch("u", "i1", 10_000), watch("u", "i2", 10_100), watch("u", "i3", 0), watch("u", "i4", 10_050)
-    )
+    found = features(watch("u", "i1", 10_000), watch("u", "i2", 10_100), watch("u", "i3", 0), watch("u", "i4", 10_050))
     assert (found["watch_count"], found["lifetime_watches"], found["sample_size"]) == (3, 4, 4)
     assert (found["last_event_ms"], found["duration_s"]) == ((T0 + 10_100) * 1000, 100)
 
@@ -154,9 +146,7 @@ def test_a_watch_of_an_unknown_item_or_slate_is_counted():
 
 
 def test_an_item_that_arrives_after_its_watch_counts_from_the_next_event():
-    assert features(watch("u", "x"), item("x", topics=["late"]), watch("u", "y", 1), items=[])[
-        "top_topics"
-    ] == ["late"]
+    assert features(watch("u", "x"), item("x", topics=["late"]), watch("u", "y", 1), items=[])["top_topics"] == ["late"]
 
 
 def test_deleting_an_item_keeps_it_in_histories():

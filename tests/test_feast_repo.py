@@ -41,19 +41,12 @@ def materialize(repo):
 def materialized(repo, *users):
     from feast import FeatureStore
 
-    found = FeatureStore(repo_path=str(repo)).get_online_features(
-        [WATCHES], [{"user_id": user} for user in users]
-    )
+    found = FeatureStore(repo_path=str(repo)).get_online_features([WATCHES], [{"user_id": user} for user in users])
     return found.to_dict()["lifetime_watches"]
 
 
 def test_historical_features_are_those_of_their_moment(tmp_path):
-    at_once = [
-        request("ann", 50),
-        watch("ann", "i4", 50),
-        watch("ann", "i5", 50, watch_s=1),
-        watch("ann", "i6", 50),
-    ]
+    at_once = [request("ann", 50), watch("ann", "i4", 50), watch("ann", "i5", 50, watch_s=1), watch("ann", "i6", 50)]
     replay_into(tmp_path, EARLY + at_once)
     replay_into(tmp_path, [watch("ann", "i7", 40), request("ann", 9000)], source="late")
 
@@ -106,9 +99,7 @@ def test_materializing_leaves_newer_live_state_alone_and_forget_erases_it(tmp_pa
 def test_forget_erases_materialized_rows_of_a_user_who_returns_at_once(tmp_path, store):
     replay_into(tmp_path, EARLY, store)
     materialize(tmp_path / "feast")
-    replay_into(
-        tmp_path, [forget("ann", 50), watch("ann", "i4", 51), watch("bob", "i4", 51)], store, "forget"
-    )
+    replay_into(tmp_path, [forget("ann", 50), watch("ann", "i4", 51), watch("bob", "i4", 51)], store, "forget")
     assert materialized(tmp_path / "feast", "ann", "bob") == [None, 1]
     assert feast_features(tmp_path / "feast", ["ann"])["ann"]["user_diversity"]["lifetime_watches"] == 1
 

@@ -27,9 +27,7 @@ def log(tmp_path):
 def on_disk(folder):
     """(user, seconds from T0) of every row, as any Parquet reader would find them."""
     tables = [pq.read_table(path, columns=["user_id", "time_ms"]) for path in folder.glob("*.parquet")]
-    return sorted(
-        (row["user_id"], row["time_ms"] // 1000 - T0) for table in tables for row in table.to_pylist()
-    )
+    return sorted((row["user_id"], row["time_ms"] // 1000 - T0) for table in tables for row in table.to_pylist())
 
 
 def test_a_redelivery_adds_no_duplicates(log, tmp_path):
@@ -67,13 +65,7 @@ def test_rows_go_after_their_retention(log, tmp_path, monkeypatch):
 
 
 def test_forget_erases_logged_rows_and_a_redelivery_does_not_bring_them_back(log, tmp_path):
-    events = [
-        watch("u", "i1", 0),
-        watch("v", "i1", 0),
-        watch("u", "i2", 5),
-        forget("u", 10),
-        watch("u", "i3", 20),
-    ]
+    events = [watch("u", "i1", 0), watch("v", "i1", 0), watch("u", "i2", 5), forget("u", 10), watch("u", "i3", 20)]
     log.append(rows(*events[:2]))
     for _ in range(2):
         log.append(rows(*events))
@@ -83,13 +75,8 @@ def test_forget_erases_logged_rows_and_a_redelivery_does_not_bring_them_back(log
 def test_a_training_window_is_the_newest_rows(log):
     for first in (20, 0, 10):
         log.append(rows(*(watch(at, "i1", at, watch_s=at % 2 * 99) for at in range(first, first + 10))))
-    assert [ms // 1000 - T0 for ms in log.newest(12, ["time_ms"])["time_ms"].to_pylist()] == list(
-        range(18, 30)
-    )
-    assert [ms // 1000 - T0 for ms in log.newest(2, [], only_consumed=True)["time_ms"].to_pylist()] == [
-        27,
-        29,
-    ]
+    assert [ms // 1000 - T0 for ms in log.newest(12, ["time_ms"])["time_ms"].to_pylist()] == list(range(18, 30))
+    assert [ms // 1000 - T0 for ms in log.newest(2, [], only_consumed=True)["time_ms"].to_pylist()] == [27, 29]
 
 
 def test_packets_fit_a_kafka_record_and_carry_their_format():

@@ -18,20 +18,8 @@ Zoë,i2,2024-02-13T11:30:05Z,1234.5
 007,NA,2024-02-01T10:00:00Z,12.5
 """
 EXPECTED = [
-    {
-        "type": "watch",
-        "user_id": "007",
-        "item_id": "NA",
-        "timestamp": "2024-02-01T10:00:00Z",
-        "watch_s": 12.5,
-    },
-    {
-        "type": "watch",
-        "user_id": "Zoë",
-        "item_id": "i2",
-        "timestamp": "2024-02-13T11:30:05Z",
-        "watch_s": 1234.5,
-    },
+    {"type": "watch", "user_id": "007", "item_id": "NA", "timestamp": "2024-02-01T10:00:00Z", "watch_s": 12.5},
+    {"type": "watch", "user_id": "Zoë", "item_id": "i2", "timestamp": "2024-02-13T11:30:05Z", "watch_s": 1234.5},
 ]
 SEMICOLONS = WATCHES.replace(",", ";")
 
@@ -80,9 +68,7 @@ SAVED_AS = {
     "spaces": WATCHES.replace(",", " , "),
     "trailing separator": WATCHES.replace("\n", ",\n"),
     "quoted": "\n".join('"' + line.replace(",", '","') + '"' for line in WATCHES.split()),
-    "words": WATCHES.replace(
-        "user_id,item_id,timestamp,watch_s", "Viewer ID,videoId,WATCHED AT,Watch time (s)"
-    ),
+    "words": WATCHES.replace("user_id,item_id,timestamp,watch_s", "Viewer ID,videoId,WATCHED AT,Watch time (s)"),
     "date and time": WATCHES.replace("timestamp", "Date,Time").replace("T1", ",1"),
 }
 
@@ -111,22 +97,10 @@ def test_other_formats_give_the_same(imported, tmp_path):
 
 
 def test_items_as_a_data_frame_saves_them(imported, tmp_path):
-    columns = {
-        "id": [1],
-        "author": [7.0],
-        "tags": [[3, 4]],
-        "duration": [timedelta(minutes=2)],
-        "name": [None],
-    }
+    columns = {"id": [1], "author": [7.0], "tags": [[3, 4]], "duration": [timedelta(minutes=2)], "name": [None]}
     pq.write_table(pa.table(columns), tmp_path / "i.parquet")
     item = imported(WATCHES, tmp_path / "i.parquet")[0]
-    assert item == {
-        "type": "item",
-        "item_id": "1",
-        "creator_id": "7",
-        "topics": ["3", "4"],
-        "duration_s": 120,
-    }
+    assert item == {"type": "item", "item_id": "1", "creator_id": "7", "topics": ["3", "4"], "duration_s": 120}
 
 
 @pytest.mark.parametrize("column", ["timestamp", "time_ms"])
@@ -240,11 +214,7 @@ def test_a_bad_row_is_named_and_its_neighbours_are_kept(imported, tmp_path, row,
         (WATCHES.split()[0], {}, "no usable rows"),
         (WATCHES.replace("Zoë", '"Zoë'), {}, "line 2: a quote is left open"),
         (WATCHES.replace("user_id", "who"), {}, "--map user_id=COLUMN, with one of: who, item_id"),
-        (
-            "user,video_id,track_id,time\n",
-            {},
-            "--map watches.item_id=COLUMN, with one of: video_id, track_id$",
-        ),
+        ("user,video_id,track_id,time\n", {}, "--map watches.item_id=COLUMN, with one of: video_id, track_id$"),
         (WATCHES, {"columns": {"item_id": "nope"}}, "item_id=nope: there is no such column"),
         (WATCHES, {"columns": {"userid": "x"}}, "names no field"),
         (WATCHES, {"columns": {"title": "x"}}, "needs --items"),
@@ -263,17 +233,7 @@ def test_what_stops_an_import_is_named(imported, table, options, message):
 @pytest.mark.parametrize("name", ["timestamp", "watch_s"])
 def test_every_row_is_written_or_counted_as_bad(imported, name):
     generator = random.Random(2)
-    parts = [
-        *"0129/-.,:+eTZ \u00b2\u0663",
-        "2024",
-        "13",
-        "9" * 20,
-        "9" * 400,
-        "Feb",
-        "PM",
-        "min",
-        "0001-01-01",
-    ]
+    parts = [*"0129/-.,:+eTZ \u00b2\u0663", "2024", "13", "9" * 20, "9" * 400, "Feb", "PM", "min", "0001-01-01"]
     cells = ["".join(generator.choices(parts, k=generator.randint(1, 7))) for _ in range(2000)]
     written = imported.column(name, *cells, decimal="point", date_order="dmy")
     assert written
@@ -290,12 +250,7 @@ def test_the_output_cannot_replace_a_table(imported):
 def test_items_come_first_with_the_last_row_of_each_and_no_total(imported, topics):
     items = f"ID,Channel,Genres,Length (min),lang\nNA,,,,\nNA,007,{topics},2,de\nTotal,,,2,\n"
     item, *watches = imported(WATCHES, items, columns={"attributes.language": "lang"})
-    described = {
-        "creator_id": "007",
-        "topics": ["a", "b"],
-        "duration_s": 120,
-        "attributes": {"language": "de"},
-    }
+    described = {"creator_id": "007", "topics": ["a", "b"], "duration_s": 120, "attributes": {"language": "de"}}
     assert (item, watches) == ({"type": "item", "item_id": "NA", **described}, EXPECTED)
     assert imported.report.bad_rows == 1
     assert [warning.split()[-1] for warning in imported.report.warnings] == ["'NA'", "'i2'"]
@@ -317,15 +272,9 @@ def test_what_looks_wrong_is_warned_of(imported, table, warning):
 
 def test_the_kuairand_preset(imported):
     watches = "user_id,video_id,date,time_ms,play_time_ms,duration_ms\n1,2,20230101,1672531200000,1500,9\n"
-    item, watch = imported(
-        watches, 'video_id,author_id,video_duration,tag\n2,3,8000.0,"4,5"\n', preset="kuairand"
-    )
+    item, watch = imported(watches, 'video_id,author_id,video_duration,tag\n2,3,8000.0,"4,5"\n', preset="kuairand")
     assert item == {"type": "item", "item_id": "2", "creator_id": "3", "topics": ["4", "5"], "duration_s": 8}
-    assert (watch["timestamp"], watch["watch_s"], watch["utc_offset_minutes"]) == (
-        "2023-01-01T00:00:00Z",
-        1.5,
-        480,
-    )
+    assert (watch["timestamp"], watch["watch_s"], watch["utc_offset_minutes"]) == ("2023-01-01T00:00:00Z", 1.5, 480)
 
 
 def test_the_movielens_preset_with_no_director_column(imported):

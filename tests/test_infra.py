@@ -67,9 +67,7 @@ def test_compose_accepts_the_file_and_publishes_only_on_loopback():
     assert (done.returncode, done.stderr) == (0, "")
     services = json.loads(done.stdout)["services"]
 
-    assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {
-        "127.0.0.1"
-    }
+    assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {"127.0.0.1"}
     assert not {"ports", "container_name"} & services["worker"].keys()  # either would stop it from scaling
     mounts = [mount for service in services.values() for mount in service.get("volumes", ())]
     assert all(Path(mount["source"]).exists() for mount in mounts if mount["type"] == "bind")

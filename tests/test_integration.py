@@ -32,20 +32,13 @@ def test_backfill_then_live_with_an_overlap_equals_one_replay(deployment, redis_
     first_ms, last_ms = events[0]["timestamp"], events[-1]["timestamp"]
     # One user's overlap is far more than the recent events that tell a duplicate.
     events += [
-        watch("heavy", f"v{n % 300}") | {"timestamp": first_ms + n * (last_ms - first_ms) // 2000}
-        for n in range(2000)
+        watch("heavy", f"v{n % 300}") | {"timestamp": first_ms + n * (last_ms - first_ms) // 2000} for n in range(2000)
     ]
     events.sort(key=lambda event: event["timestamp"])
     history = write_recording(deployment.folder / "history.jsonl", simulator.items + events)
-    deployment.settings |= {
-        "store.url": redis_server.url,
-        "models.pin": "counts",
-        "models.pin_candidates": "catalog",
-    }
+    deployment.settings |= {"store.url": redis_server.url, "models.pin": "counts", "models.pin_candidates": "catalog"}
 
-    backfill = deployment.run(
-        "replay", history, "--until", events[len(events) * 3 // 4]["timestamp"], "--no-slates"
-    )
+    backfill = deployment.run("replay", history, "--until", events[len(events) * 3 // 4]["timestamp"], "--no-slates")
     assert "Built 0 slates" in backfill.stdout
     deployment.send(simulator.items + events[len(events) // 4 :])
     deployment.drain(deployment.start())
@@ -67,11 +60,7 @@ def test_a_backfill_trains_the_first_models_and_a_worker_starts_from_the_latest(
     deployment.send([request("viewer-1", request_id="while it was down")])
     deployment.drain(deployment.start())
     (slate,) = deployment.slates().values()
-    assert (slate["slate_id"], slate["source"], slate["model_version"][:7]) == (
-        "while it was down",
-        "model",
-        "intent-",
-    )
+    assert (slate["slate_id"], slate["source"], slate["model_version"][:7]) == ("while it was down", "model", "intent-")
     assert slate["sequence"] > 0
 
 
@@ -83,9 +72,7 @@ def test_a_worker_starts_from_a_time(on_full_broker):
         value = json.dumps(request("u", request_id=at))
         deployment.producer.produce(deployment.topics["events"], value, "u", timestamp=(now + 60 * at) * 1000)
         deployment.producer.flush()
-    deployment.drain(
-        deployment.start(settings={"kafka.start_from": datetime.fromtimestamp(now + 30, UTC).isoformat()})
-    )
+    deployment.drain(deployment.start(settings={"kafka.start_from": datetime.fromtimestamp(now + 30, UTC).isoformat()}))
     assert sorted(deployment.slates()) == [("u", "1"), ("u", "2")]
 
 
@@ -104,9 +91,7 @@ def test_a_recorded_stretch_replays_to_the_very_slates_that_were_sent(deployment
     deployment.drain(worker := deployment.start())
     before = sent()
     command = [SLATEWISE, "record", "-o", "stretch.jsonl", "--snapshot", "users.jsonl.gz", "--seconds", "600"]
-    recorder = subprocess.Popen(
-        command, cwd=folder, env=variables(deployment.settings), stdout=subprocess.DEVNULL
-    )
+    recorder = subprocess.Popen(command, cwd=folder, env=variables(deployment.settings), stdout=subprocess.DEVNULL)
     wait_for((folder / "users.jsonl.gz").exists)
     deployment.send(stretch)
     deployment.drain(worker)
@@ -118,19 +103,10 @@ def test_a_recorded_stretch_replays_to_the_very_slates_that_were_sent(deployment
     assert {slate["source"] for slate in live} == {"request", "model"}
     write_recording(folder / "live.jsonl", live)
     deployment.run(
-        "replay",
-        "stretch.jsonl",
-        "--snapshot",
-        "users.jsonl.gz",
-        "--out",
-        "replayed.jsonl",
-        "--data-dir",
-        "again",
+        "replay", "stretch.jsonl", "--snapshot", "users.jsonl.gz", "--out", "replayed.jsonl", "--data-dir", "again"
     )
     replayed = read_json_lines(folder / "replayed.jsonl")
-    assert sorted(replayed, key=lambda slate: slate["slate_id"]) == sorted(
-        live, key=lambda slate: slate["slate_id"]
-    )
+    assert sorted(replayed, key=lambda slate: slate["slate_id"]) == sorted(live, key=lambda slate: slate["slate_id"])
     deployment.run("diff", "live.jsonl", "replayed.jsonl")
 
     shown = json.loads(deployment.run("inspect", "viewer-1", "--json").stdout)
@@ -159,14 +135,10 @@ def test_record_takes_ranges_and_pseudonymises(deployment):
     assert hidden[3:] == recorded("--key-file", "key")[3:] != recorded("--pseudonymise")[3:]
 
     for at in range(20, 25):
-        deployment.producer.produce(
-            deployment.topics["events"], json.dumps(watch("b", f"x{at}", at)), partition=3
-        )
+        deployment.producer.produce(deployment.topics["events"], json.dumps(watch("b", f"x{at}", at)), partition=3)
     deployment.producer.flush()
     offsets = {
-        json.loads(r.value())["item_id"]: r.offset()
-        for r in deployment.read("events")
-        if b'"watch"' in r.value()
+        json.loads(r.value())["item_id"]: r.offset() for r in deployment.read("events") if b'"watch"' in r.value()
     }
     assert sorted(watched("--from-offset", 1, "--until-offset", 3)) == sorted(
         name for name, at in offsets.items() if 1 <= at < 3
@@ -200,30 +172,22 @@ def test_a_mapping_that_matches_nothing_says_why_and_its_dead_letters_can_be_res
         assert "viewer.id" in text
 
     deployment.settings |= sources("viewer.id")
-    assert ["Sent 3", "Sent 0"] == [deployment.run("resend").stdout[:6] for _ in range(2)]
+    assert [deployment.run("resend").stdout[:6] for _ in range(2)] == ["Sent 3", "Sent 0"]
     deployment.drain(deployment.start(), topic)
     slates = deployment.run("tail", "--from-start", "--user", "u", "--limit", 3).stdout.splitlines()
     assert [json.loads(slate)["sequence"] for slate in slates] == [1, 2, 3]
 
     # `record` and `replay` honour the same mapping.
     deployment.run("record", "-o", "mapped.jsonl")
-    assert [line["item_id"] for line in read_json_lines(deployment.folder / "mapped.jsonl")] == [
-        "i0",
-        "i1",
-        "i2",
-    ] * 2
+    assert [line["item_id"] for line in read_json_lines(deployment.folder / "mapped.jsonl")] == ["i0", "i1", "i2"] * 2
     assert len(slatewise.replay(plays, sources("viewer.id")).slates) == 3
 
 
 def test_the_example_producer_and_consumer(on_mock):
-    on_mock.settings = {
-        key: value for key, value in on_mock.settings.items() if not key.startswith("kafka.topics")
-    }
+    on_mock.settings = {key: value for key, value in on_mock.settings.items() if not key.startswith("kafka.topics")}
     subprocess.run([sys.executable, EXAMPLES / "produce.py", on_mock.address], check=True)
     on_mock.drain(on_mock.start(), "slatewise.events")
-    printed = subprocess.check_output(
-        [sys.executable, EXAMPLES / "consume.py", on_mock.address, "3"], text=True
-    )
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "consume.py", on_mock.address, "3"], text=True)
     newest = json.loads(printed.splitlines()[-1])["viewer-1"]
     assert (len(newest), newest[0]) == (5, "jazz-1")
     assert len({name.partition("-")[0] for name in newest}) > 1
@@ -234,18 +198,13 @@ def test_the_example_consumer_drops_duplicates_and_older_slates():
 
     def offer(slate_id, sequence, second):
         return newest.offer(
-            {
-                "user_id": "u",
-                "slate_id": slate_id,
-                "sequence": sequence,
-                "timestamp": f"2025-01-01T00:00:0{second}Z",
-            }
+            {"user_id": "u", "slate_id": slate_id, "sequence": sequence, "timestamp": f"2025-01-01T00:00:0{second}Z"}
         )
 
-    assert [
-        offer("b", 2, 5),
-        offer("b", 2, 5),
-        offer("a", 1, 4),
-        offer("late", 3, 1),
-        offer("forgotten", 0, 9),
-    ] == [True, False, False, True, True]
+    assert [offer("b", 2, 5), offer("b", 2, 5), offer("a", 1, 4), offer("late", 3, 1), offer("forgotten", 0, 9)] == [
+        True,
+        False,
+        False,
+        True,
+        True,
+    ]

@@ -15,9 +15,7 @@ pytestmark = pytest.mark.broker
 
 def logged_users(deployment):
     parts = (deployment.data_dir / "feature-log").glob("*.parquet")
-    return [
-        user for part in parts for user in pq.read_table(part, columns=["user_id"])["user_id"].to_pylist()
-    ]
+    return [user for part in parts for user in pq.read_table(part, columns=["user_id"])["user_id"].to_pylist()]
 
 
 def test_priors_follow_a_change_of_behaviour_with_no_restart(deployment):
@@ -58,11 +56,7 @@ def test_priors_follow_a_change_of_behaviour_with_no_restart(deployment):
 def test_two_trainers_a_crashing_training_and_forget(deployment):
     simulator = Simulator(seed=5, users=120)
     events = simulator.run(days=5, requests=False)
-    deployment.settings |= {
-        "feature_log.flush_interval": 0.2,
-        "models.poll_interval": 0.2,
-        "slates.on_watch": False,
-    }
+    deployment.settings |= {"feature_log.flush_interval": 0.2, "models.poll_interval": 0.2, "slates.on_watch": False}
     deployment.send(simulator.items + events)
     worker = deployment.start()
     deployment.drain(worker)
@@ -86,7 +80,5 @@ def test_two_trainers_a_crashing_training_and_forget(deployment):
     assert "Nothing to train on" in deployment.run("trainer", "--once").stdout
 
     assert len(list((deployment.data_dir / "models").glob("*/*.json"))) == 2
-    assert sorted(logged_users(deployment)) == sorted(
-        e["user_id"] for e in events if e["user_id"] != "viewer-1"
-    )
+    assert sorted(logged_users(deployment)) == sorted(e["user_id"] for e in events if e["user_id"] != "viewer-1")
     assert list(feast_features(deployment.data_dir / "feast", ["viewer-1", "viewer-2"])) == ["viewer-2"]

@@ -37,9 +37,7 @@ def test_an_iso_time_passes_a_unit_by():
 
 
 def test_a_path_over_a_list_gives_a_list_and_a_gap_is_refused():
-    apply = mapper(
-        "request", fields={"item_ids": "ranked.id", "scores": "ranked.p", "exclude": "ranked.0.id"}
-    )
+    apply = mapper("request", fields={"item_ids": "ranked.id", "scores": "ranked.p", "exclude": "ranked.0.id"})
     request = apply({**WATCH, "ranked": [{"id": 1, "p": 0.5}, {"id": "b", "p": 0.25}]})
     assert (request.item_ids, request.scores, request.exclude) == (["1", "b"], [0.5, 0.25], ["1"])
     with pytest.raises(DeadLetterError, match=r"scores\[0\]") as refusal:
@@ -54,12 +52,7 @@ def test_attributes_separators_and_dotted_keys_as_toml_reads_them():
         separators = { topics = "|", attributes.language = "," }
         filter.meta.public = true
     """
-    record = {
-        "video.id": 3,
-        "tags": "a | b|",
-        "attributes": {"x": 1},
-        "meta": {"lang": "de,fr", "public": True},
-    }
+    record = {"video.id": 3, "tags": "a | b|", "attributes": {"x": 1}, "meta": {"lang": "de,fr", "public": True}}
     item = Mapper(Mapping(**tomllib.loads(toml))).apply(record)
     assert (item.item_id, item.topics) == ("3", ["a", "b"])
     assert item.attributes == {"x": 1, "language": ["de", "fr"]}
@@ -83,8 +76,7 @@ def test_a_missing_field_is_named_with_the_paths_found_and_no_value():
     with pytest.raises(DeadLetterError) as refusal:
         mapper(fields={"user_id": "user.id"})({**WATCH, "viewer": {"id": "private"}, "tags": [{"n": None}]})
     assert str(refusal.value) == (
-        "user_id: the path 'user.id' is missing; "
-        "the record has: user_id, item_id, timestamp, viewer.id, tags.n (null)"
+        "user_id: the path 'user.id' is missing; the record has: user_id, item_id, timestamp, viewer.id, tags.n (null)"
     )
 
 

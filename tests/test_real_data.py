@@ -29,19 +29,12 @@ def read_tables(name, folder):
                     "s": np.nan,
                 }
             ),
-            pd.DataFrame(
-                {"item": items.movieId, "creator": items.director, "topics": topics, "duration": np.nan}
-            ),
+            pd.DataFrame({"item": items.movieId, "creator": items.director, "topics": topics, "duration": np.nan}),
         )
     seconds, durations = watches.play_time_ms.astype(float) / 1000, items.video_duration.astype(float) / 1000
     return (
         pd.DataFrame(
-            {
-                "user": watches.user_id,
-                "item": watches.video_id,
-                "ms": watches.time_ms.astype(int),
-                "s": seconds,
-            }
+            {"user": watches.user_id, "item": watches.video_id, "ms": watches.time_ms.astype(int), "s": seconds}
         ),
         pd.DataFrame(
             {
@@ -60,9 +53,7 @@ def expected_features(watches, items, recording):
         "type == 'watch'"
     )
     order["ms"] = pd.to_datetime(order.timestamp, format="ISO8601").astype("int64") // 10**6
-    order = order.reindex(columns=["user_id", "item_id", "ms", "watch_s"]).set_axis(
-        ["user", "item", "ms", "s"], axis=1
-    )
+    order = order.reindex(columns=["user_id", "item_id", "ms", "watch_s"]).set_axis(["user", "item", "ms", "s"], axis=1)
     events = order.assign(s=order.s.round(3)).merge(watches.drop_duplicates(), validate="many_to_one")
     assert len(events) == len(watches)
     events = events.drop_duplicates(["user", "item", "ms"]).merge(items, how="left")
@@ -73,10 +64,7 @@ def expected_features(watches, items, recording):
     events["gap"] = events.groupby("user").ms.diff() / 1000
     events["session"] = (events.gap > 1800).groupby(events.user).cumsum()
     events["is_current"] = events.session == events.groupby("user").session.transform("max")
-    session, history = (
-        events[events.is_current].groupby("user"),
-        events[events.consumed].groupby("user").tail(200),
-    )
+    session, history = (events[events.is_current].groupby("user"), events[events.consumed].groupby("user").tail(200))
     by_topic = history.assign(share=1 / history.topics.str.len()).explode("topics").dropna(subset="topics")
     weights = by_topic.groupby(["user", "topics"]).share.sum()
     shares, creators = weights / weights.groupby("user").transform("sum"), history.groupby("user").creator
@@ -89,9 +77,7 @@ def expected_features(watches, items, recording):
             "distinct_creators": history[history.is_current].groupby("user").creator.nunique(),
             "duration_s": (session.ms.max() - session.ms.min()) / 1000,
             "last_event_ms": session.ms.max(),
-            "score": (
-                by_topic.groupby("user").topics.nunique() / history.groupby("user").item.nunique()
-            ).clip(upper=1),
+            "score": (by_topic.groupby("user").topics.nunique() / history.groupby("user").item.nunique()).clip(upper=1),
             "lifetime_watches": events.groupby("user").consumed.sum(),
             "sample_size": history.groupby("user").size(),
             "topic_entropy": (-shares * np.log(shares)).groupby("user").sum(),
@@ -105,29 +91,15 @@ def expected_features(watches, items, recording):
 @pytest.mark.parametrize("name", FILES)
 def test_features_equal_an_independent_computation(name, real_data, redis_server, tmp_path):
     watches, items = (real_data / path for path in FILES[name])
-    run(
-        "import", "--preset", name, "--watches", watches, "--items", items, "-o", "events.jsonl", cwd=tmp_path
-    )
+    run("import", "--preset", name, "--watches", watches, "--items", items, "-o", "events.jsonl", cwd=tmp_path)
     expected = expected_features(*read_tables(name, real_data), tmp_path / "events.jsonl")
     assert len(expected) == {"movielens": 610, "kuairand": 25_156}[name]
     for folder, store in {"sqlite": {}, "redis": {"store.url": redis_server.url}}.items():
-        run(
-            "replay",
-            "events.jsonl",
-            "--data-dir",
-            folder,
-            "--strict",
-            cwd=tmp_path,
-            settings=NO_TRAINING | store,
-        )
+        run("replay", "events.jsonl", "--data-dir", folder, "--strict", cwd=tmp_path, settings=NO_TRAINING | store)
         read = feast_features(tmp_path / folder / "feast", expected.index)
         found = pd.DataFrame.from_dict(
             {u: v["user_session"] | v["user_diversity"] for u, v in read.items()}, orient="index"
         )
         pd.testing.assert_frame_equal(
-            found[expected.columns].astype(float),
-            expected.astype(float),
-            check_names=False,
-            rtol=1e-13,
-            atol=1e-8,
+            found[expected.columns].astype(float), expected.astype(float), check_names=False, rtol=1e-13, atol=1e-8
         )

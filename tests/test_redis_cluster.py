@@ -25,14 +25,7 @@ class Cluster:
     def __init__(self, folder, cleanup):
         self.nodes, buses = [], [free_port() for _ in range(4)]
         for number, bus in enumerate(buses):
-            options = (
-                "--cluster-enabled",
-                "yes",
-                "--cluster-port",
-                str(bus),
-                "--cluster-node-timeout",
-                "30000",
-            )
+            options = ("--cluster-enabled", "yes", "--cluster-port", str(bus), "--cluster-node-timeout", "30000")
             self.nodes.append(RedisServer(folder / f"node-{number}", *options))
             cleanup.callback(self.nodes[-1].kill)
             self.tell(self.nodes[-1], "SET-CONFIG-EPOCH", number + 1)
@@ -86,10 +79,7 @@ def store(cluster, tmp_path):
 
 def write_all(store, state, offset):
     stored = store.read(USERS, [b""] * len(USERS))
-    assert (
-        store.write(Writes(USERS, [user.version for user in stored], [state] * len(USERS)), new_version())
-        == []
-    )
+    assert store.write(Writes(USERS, [user.version for user in stored], [state] * len(USERS)), new_version()) == []
     store.write_offsets({"events": offset})
 
 
@@ -123,11 +113,7 @@ def test_a_user_with_the_least_rights_writes_and_scans_every_shard(cluster, tmp_
 
 
 def test_a_joined_repo_may_be_on_a_cluster(cluster, tmp_path):
-    online = {
-        "type": "redis",
-        "redis_type": "redis_cluster",
-        "connection_string": f"127.0.0.1:{cluster.nodes[0].port}",
-    }
+    online = {"type": "redis", "redis_type": "redis_cluster", "connection_string": f"127.0.0.1:{cluster.nodes[0].port}"}
     theirs = {"project": "shop", "provider": "local", "registry": "registry.db", "online_store": online}
     (tmp_path / "feature_store.yaml").write_text(yaml.safe_dump(theirs))
     replay_into(tmp_path / "data", [watch(user, "i1") for user in USERS], {"feast.repo": tmp_path})

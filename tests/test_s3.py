@@ -107,11 +107,7 @@ def test_storage_that_fails_is_named_and_waited_for(endpoint):
 
 
 def test_models_are_trained_from_the_log_there_and_served_from_there(endpoint, bucket, tmp_path):
-    on_s3 = {
-        "s3_endpoint": endpoint,
-        "models.url": f"s3://{bucket}/models",
-        "feature_log.url": f"s3://{bucket}/log",
-    }
+    on_s3 = {"s3_endpoint": endpoint, "models.url": f"s3://{bucket}/models", "feature_log.url": f"s3://{bucket}/log"}
     training = {"training.enabled": True, "training.candidates.enabled": False, "training.min_examples": 3000}
     summary = replay_into(
         tmp_path / "trainer", simulated(users=150, days=8), on_s3 | training | {"training.interval": "1000d"}
@@ -134,14 +130,8 @@ def test_feast_reads_the_log_there_through_s3fs(endpoint, bucket, tmp_path, monk
     duckdb.register_filesystem(fsspec.filesystem("s3a", endpoint_url=endpoint, use_listings_cache=False))
     monkeypatch.setattr(ibis.options, "default_backend", duckdb)
     on_s3 = {"s3_endpoint": endpoint, "feature_log.url": f"s3a://{bucket}/log"}
-    replay_into(
-        tmp_path, [*catalog(), watch("ann", "i1", 10), watch("bob", "i1", 10), watch("ann", "i2", 20)], on_s3
-    )
+    replay_into(tmp_path, [*catalog(), watch("ann", "i1", 10), watch("bob", "i1", 10), watch("ann", "i2", 20)], on_s3)
     replay_into(tmp_path, [forget("bob", 30)], on_s3, "forget")
 
     moments = [("ann", 15), ("ann", 25), ("bob", 25)]
-    assert historical(tmp_path / "feast", ["user_session_logged:watch_count"], moments) == [
-        (1,),
-        (2,),
-        (None,),
-    ]
+    assert historical(tmp_path / "feast", ["user_session_logged:watch_count"], moments) == [(1,), (2,), (None,)]

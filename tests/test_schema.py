@@ -34,8 +34,7 @@ def test_what_is_accepted_is_valid(message):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [{"user_id": ""}, {"user_id": "u" * 257}, {"timestamp": "today"}, {"watch_s": -1}, {"type": "x"}],
+    "change", [{"user_id": ""}, {"user_id": "u" * 257}, {"timestamp": "today"}, {"watch_s": -1}, {"type": "x"}]
 )
 def test_what_is_refused_is_invalid(change):
     with pytest.raises(DeadLetterError):

@@ -16,13 +16,7 @@ from slatewise.settings import make_settings
 from slatewise.simulator import write_recording
 from slatewise.workers.reading import read_partitions
 from slatewise.workers.tailing import tail
-from slatewise.workers.topics import (
-    MAX_DEAD_LETTER_BYTES,
-    all_topic_names,
-    ensure_topics,
-    make_consumer,
-    partitions_of,
-)
+from slatewise.workers.topics import MAX_DEAD_LETTER_BYTES, all_topic_names, ensure_topics, make_consumer, partitions_of
 from tests.helpers import catalog, watch
 from tests.secure_servers import (
     KEY_PASSWORD,
@@ -169,9 +163,7 @@ def test_a_token_url_that_fails_is_waited_for_and_one_that_refuses_is_not(secure
     wrong = refusal(kafka | {"sasl.password": f"not {PASSWORD}"})
     assert wrong.match("token_url answered with status 401")
     assert wrong.type is SlatewiseError
-    assert (
-        refusal(kafka | {"sasl.token_url": f"http://127.0.0.1:{free_port()}/{TELLTALE}"}).type is RewindError
-    )
+    assert refusal(kafka | {"sasl.token_url": f"http://127.0.0.1:{free_port()}/{TELLTALE}"}).type is RewindError
 
     endpoint.life_s = 0
     assert_both_clients_connect(kafka)
@@ -199,9 +191,7 @@ def test_settings_that_would_be_ignored_are_refused(kafka, advice):
 
 
 @pytest.mark.broker
-def test_a_worker_on_sasl_ssl_uses_existing_topics_and_names_a_missing_one(
-    on_mock, mock_cluster, secure, request
-):
+def test_a_worker_on_sasl_ssl_uses_existing_topics_and_names_a_missing_one(on_mock, mock_cluster, secure, request):
     redis = RedisServer(on_mock.folder / "redis", "--requirepass", PASSWORD)
     request.addfinalizer(redis.kill)
     on_mock.settings |= dotted(secure("SASL_SSL", "SCRAM-SHA-512") | LOGIN | {"create_topics": False})
@@ -219,17 +209,7 @@ def test_a_worker_on_sasl_ssl_uses_existing_topics_and_names_a_missing_one(
     worker.stop()
 
     assert (
-        len(
-            list(
-                tail(
-                    make_settings(on_mock.settings),
-                    dead_letters=False,
-                    user=None,
-                    from_start=True,
-                    follow=False,
-                )
-            )
-        )
+        len(list(tail(make_settings(on_mock.settings), dead_letters=False, user=None, from_start=True, follow=False)))
         == 5
     )
     assert " WARNING " not in worker.log

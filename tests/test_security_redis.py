@@ -57,17 +57,13 @@ def test_a_password(start_redis, tmp_path, monkeypatch, password, in_url):
     url = start_redis("--requirepass", password).url
     monkeypatch.setenv(PASSWORD_VARIABLE, password)
     with_login = url.replace("//", f"//:{quote(password, safe='')}@")
-    assert_feast_reads_a_replay(
-        tmp_path, {"url": with_login} if in_url else {"url": url, "password": password}
-    )
+    assert_feast_reads_a_replay(tmp_path, {"url": with_login} if in_url else {"url": url, "password": password})
 
 
 def test_feast_takes_commas_quotes_and_backslashes_escaped(start_redis, tmp_path, monkeypatch):
     password = f"{PASSWORD}\\"
     monkeypatch.setenv(PASSWORD_VARIABLE, json.dumps(password)[1:-1].replace(",", r"\u002c"))
-    assert_feast_reads_a_replay(
-        tmp_path, {"url": start_redis("--requirepass", password).url, "password": password}
-    )
+    assert_feast_reads_a_replay(tmp_path, {"url": start_redis("--requirepass", password).url, "password": password})
 
 
 def test_a_wrong_or_missing_password_is_not_waited_out(start_redis, refusal):
@@ -78,9 +74,7 @@ def test_a_wrong_or_missing_password_is_not_waited_out(start_redis, refusal):
         assert caught.type is SlatewiseError
 
 
-@pytest.mark.parametrize(
-    "login", [":a/hunter2", ":hunter2#a", ":hunter2?a", "127.0.0.1:{port}/hunter2", ":[hunter2"]
-)
+@pytest.mark.parametrize("login", [":a/hunter2", ":hunter2#a", ":hunter2?a", "127.0.0.1:{port}/hunter2", ":[hunter2"])
 def test_an_unescaped_password_is_refused_and_not_shown(refusal, login):
     port = free_port()
     assert refusal({"url": f"redis://{login.format(port=port)}@127.0.0.1:{port}"}).match("percent-encode")

@@ -24,12 +24,7 @@ def last_slate(*events, items=None, **settings):
 
 def test_the_first_watch_gets_a_full_slate_from_the_catalogue():
     slate = last_slate(watch("u", "i1"))
-    assert (slate.trigger, slate.source, slate.model_version, slate.sequence) == (
-        "watch",
-        "catalog",
-        "counts",
-        1,
-    )
+    assert (slate.trigger, slate.source, slate.model_version, slate.sequence) == ("watch", "catalog", "counts", 1)
     assert len(set(slate.item_ids) - {"i1"}) == 10
     assert slate.timestamp.timestamp() == T0
 
@@ -50,9 +45,7 @@ def test_a_small_or_empty_catalogue_gives_what_it_has():
 def test_only_consumed_watches_get_slates_and_only_if_asked():
     events = [*catalog(), watch("u", "i1"), watch("u", "i1"), watch("u", "i2", 1, watch_s=1), request("u", 2)]
     assert [slate.trigger for slate in replay(events, NO_TRAINING).slates] == ["watch", "request"]
-    assert [slate.trigger for slate in replay(events, NO_TRAINING | {"slates.on_watch": False}).slates] == [
-        "request"
-    ]
+    assert [slate.trigger for slate in replay(events, NO_TRAINING | {"slates.on_watch": False}).slates] == ["request"]
 
 
 def test_an_item_just_watched_is_not_on_the_next_slate():
@@ -104,14 +97,8 @@ def test_equal_scores_give_a_mixed_page_that_says_what_it_was_built_from(score):
 
 def test_a_custom_family_spreads_the_page_over_an_attribute():
     items = [item(n, attributes={"language": "en" if n < 20 else ["fr", 7], "other": {}}) for n in range(30)]
-    events = [
-        *items,
-        watch("u", 29),
-        request("u", item_ids=list(range(29)), scores=[1 - n / 100 for n in range(29)]),
-    ]
-    plain, custom = (
-        replay(events, NO_TRAINING | more).slates[-1] for more in ({}, {"intents.custom": ["language"]})
-    )
+    events = [*items, watch("u", 29), request("u", item_ids=list(range(29)), scores=[1 - n / 100 for n in range(29)])]
+    plain, custom = (replay(events, NO_TRAINING | more).slates[-1] for more in ({}, {"intents.custom": ["language"]}))
     assert plain.item_ids == [str(n) for n in range(10)]
     assert 3 <= sum(int(n) >= 20 for n in custom.item_ids) <= 7
     assert custom.priors["language"].keys() == {"fr", "7"}
@@ -143,9 +130,7 @@ def test_an_explanation_gives_each_items_rank_intents_and_beliefs():
     assert [p.original_rank for p in slate.explanation] == [1, 2, 3, 4]
     assert a.intents == {"exploration": ["familiar"], "creator": ["ann"], "topic": ["jazz"]}
     assert (c.intents["exploration"], c.intents["creator"], x.intents) == (["explore"], ["another"], {})
-    assert a.beliefs["topic"]["jazz"] == pytest.approx(
-        slate.priors["topic"]["jazz"] / (1.95 / 2.95 + 0.02), rel=1e-3
-    )
+    assert a.beliefs["topic"]["jazz"] == pytest.approx(slate.priors["topic"]["jazz"] / (1.95 / 2.95 + 0.02), rel=1e-3)
     assert b.beliefs["topic"]["jazz"] == pytest.approx(a.beliefs["topic"]["jazz"] / 2)
 
 
@@ -171,18 +156,11 @@ def test_context_is_echoed(context):
 def test_real_output_fits_the_published_schema():
     run = InMemory({"experiment.variants": {"a": {}}})
     run.feed(
-        [
-            *catalog(),
-            watch("u", "i1"),
-            request("u", explain=True, context={}, pins={"i3": 2}),
-            request("u", size=-1),
-        ]
+        [*catalog(), watch("u", "i1"), request("u", explain=True, context={}, pins={"i3": 2}), request("u", size=-1)]
     )
     assert len(run.slates) == 3
     for slate in run.slates:
-        jsonschema.validate(
-            json.loads(json.dumps(slate)), message_schema("slate") | {"additionalProperties": False}
-        )
+        jsonschema.validate(json.loads(json.dumps(slate)), message_schema("slate") | {"additionalProperties": False})
 
 
 def one_creators_items():
@@ -191,9 +169,7 @@ def one_creators_items():
 
 def ruled(*events, **rules):
     asked = request("u", item_ids=list(range(40)))
-    return [
-        int(n) for n in last_slate(*events or [asked], items=one_creators_items(), gamma=0, **rules).item_ids
-    ]
+    return [int(n) for n in last_slate(*events or [asked], items=one_creators_items(), gamma=0, **rules).item_ids]
 
 
 def test_caps_per_creator_and_topic():
@@ -210,9 +186,7 @@ def test_rules_give_way_in_order_and_the_page_is_still_full():
     items = [item("first", "ann", ["jazz"]), item("ann", "ann", ["rock"]), item("jazz", "bob", ["jazz"])]
 
     def second(**rules):
-        return last_slate(
-            request("u", item_ids=["first", "ann", "jazz"]), items=items, gamma=0, **rules
-        ).item_ids[1:]
+        return last_slate(request("u", item_ids=["first", "ann", "jazz"]), items=items, gamma=0, **rules).item_ids[1:]
 
     assert second(creator_spacing=1, topic_spacing=1) == ["jazz", "ann"]
     assert second(creator_spacing=1, max_per_topic=1) == ["ann", "jazz"]

@@ -45,10 +45,7 @@ def test_stock_feast_reads_every_value_that_was_written(settings):
 def test_compare_and_set(settings):
     store, first, second = make_store(settings), new_version(), new_version()
     assert store.write(Writes(["a", "b"], [b"", b""], [b"one", b"two" * 9000]), first) == []
-    assert store.write(Writes(["a", "b", "c"], [b"", first, first], [b"lost", b"new", b"lost"]), second) == [
-        "a",
-        "c",
-    ]
+    assert store.write(Writes(["a", "b", "c"], [b"", first, first], [b"lost", b"new", b"lost"]), second) == ["a", "c"]
     assert store.read(["a", "b", "c"], [b"", first, first]) == [(first, b"one"), (second, b"new"), ABSENT]
     assert store.read(["a"], [first]) == [None]
     store.write_offsets({"topic:0": 2**60})
@@ -75,9 +72,7 @@ def test_expiry_removes_only_users_who_were_not_written_for_that_long(settings, 
     assert [user for page in run.store.scan() for user in page] == ["7"]
 
 
-@pytest.mark.parametrize(
-    ("damage", "message"), [(lambda s: s[:-8], "damaged"), (lambda s: b"\2" + s[1:], "upgrade")]
-)
+@pytest.mark.parametrize(("damage", "message"), [(lambda s: s[:-8], "damaged"), (lambda s: b"\2" + s[1:], "upgrade")])
 def test_a_state_that_cannot_be_read_stops_the_work(damage, message):
     run = InMemory().feed([watch("u", "i")])
     run.store.users["u"] = run.store.users["u"]._replace(state=damage(run.store.users["u"].state))
@@ -91,7 +86,4 @@ def test_state_is_bounded_and_survives_smaller_settings():
     smaller = InMemory({"state.history": 5, "state.recent_events": 4}, run.store, "other")
     smaller.feed([request("u", 3000, item_ids=[2994, 2995, 2999]), watch("u", "x", 3000)])
     assert smaller.slates[0]["item_ids"] == ["2994"]
-    assert np.frombuffer(run.store.users["u"].state, HEADER, 1)[["history", "lifetime_watches"]].item() == (
-        5,
-        3001,
-    )
+    assert np.frombuffer(run.store.users["u"].state, HEADER, 1)[["history", "lifetime_watches"]].item() == (5, 3001)

@@ -57,11 +57,7 @@ class TheirRepo:
 
     def fill(self, definitions=THEIR_DEFINITIONS):
         (self.path / "shop.py").write_text(definitions)
-        plans = {
-            "viewer_id": list(PLANS),
-            "plan": list(PLANS.values()),
-            "at": datetime.fromtimestamp(T0, UTC),
-        }
+        plans = {"viewer_id": list(PLANS), "plan": list(PLANS.values()), "at": datetime.fromtimestamp(T0, UTC)}
         pd.DataFrame(plans).to_parquet(self.path / "plans.parquet")
         feast_command(self.path, "apply")
         self.client().write_to_online_store("user_session", pd.DataFrame(plans))
@@ -73,9 +69,7 @@ class TheirRepo:
         return FeatureStore(repo_path=str(self.path))
 
     def plans(self):
-        found = self.client().get_online_features(
-            ["user_session:plan"], [{"viewer_id": user} for user in PLANS]
-        )
+        found = self.client().get_online_features(["user_session:plan"], [{"viewer_id": user} for user in PLANS])
         return dict(zip(PLANS, found.to_dict()["plan"], strict=True))
 
     def ours(self):
@@ -89,9 +83,7 @@ def on_redis(server, **more):
 @pytest.fixture(params=["sqlite", "redis"])
 def theirs(request, tmp_path):
     online = (
-        on_redis(request.getfixturevalue("redis_server"))
-        if request.param == "redis"
-        else {"path": "data/online.db"}
+        on_redis(request.getfixturevalue("redis_server")) if request.param == "redis" else {"path": "data/online.db"}
     )
     return TheirRepo(tmp_path / "their repo", online_store={"type": "sqlite"} | online).fill()
 
@@ -182,9 +174,7 @@ def test_a_store_that_cannot_be_written_safely_is_refused_by_name(tmp_path, sett
 
 @pytest.mark.parametrize("stated_type", [", value_type=ValueType.INT64", ""])
 def test_settings_that_do_not_fit_the_repo_are_refused(tmp_path, stated_type):
-    theirs = TheirRepo(tmp_path / "repo").fill(
-        THEIR_DEFINITIONS.replace(", value_type=ValueType.INT64", stated_type)
-    )
+    theirs = TheirRepo(tmp_path / "repo").fill(THEIR_DEFINITIONS.replace(", value_type=ValueType.INT64", stated_type))
     for change, named in (
         ({"feast.prefix": ""}, "'user_session' of its own"),
         ({"feast.entity_type": "string"}, "of type int64"),
@@ -246,20 +236,13 @@ def test_a_worker_joins_their_topics_and_their_repo_by_settings_alone(on_mock, m
             return message["user_id"], json.dumps(event | {"sentAt": message["timestamp"] * 1000})
 
         def as_avro(message):
-            record = {
-                "requestId": message["request_id"],
-                "viewerId": message["user_id"],
-                "videoIds": candidates,
-            }
+            record = {"requestId": message["request_id"], "viewerId": message["user_id"], "videoIds": candidates}
             return message["user_id"], registry.frame(schema_id, record | {"at": message["timestamp"] * 1000})
 
         schema_id, worker = registry.register(REQUEST_SCHEMA), on_mock.start()
         on_mock.send(catalog())
         worker.wait_ready()
-        deliver(
-            "player-events",
-            [as_player_event(message, name) for message in watches for name in ("play", "hover")],
-        )
+        deliver("player-events", [as_player_event(message, name) for message in watches for name in ("play", "hover")])
         deliver("feed-requests", map(as_avro, requests))
         assert on_mock.slates() == by_id(expected.slates)
         assert on_mock.read("dead_letters") == []

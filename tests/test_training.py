@@ -18,12 +18,7 @@ from slatewise.models.files import RefusedModelError
 from slatewise.models.loading import ModelLoader
 from slatewise.settings import make_settings
 from slatewise.simulator import Simulator
-from slatewise.workers.assembly import (
-    make_feature_log,
-    make_memory_store,
-    make_model_files,
-    make_model_loader,
-)
+from slatewise.workers.assembly import make_feature_log, make_memory_store, make_model_files, make_model_loader
 from slatewise.workers.replay import Replay
 from tests.deployment import run
 from tests.helpers import NO_TRAINING, catalog, request, watch
@@ -95,10 +90,7 @@ def test_a_request_after_the_session_gap_sees_an_empty_session(trained):
         0,
         4989,
     )
-    assert (
-        served.slates[-1]["priors"]["exploration"]["explore"]
-        < served.slates[-2]["priors"]["exploration"]["explore"]
-    )
+    assert served.slates[-1]["priors"]["exploration"]["explore"] < served.slates[-2]["priors"]["exploration"]["explore"]
 
 
 def test_the_model_finds_the_simulators_hidden_intents(trained):
@@ -107,11 +99,7 @@ def test_the_model_finds_the_simulators_hidden_intents(trained):
     features = slatewise.replay(
         events, {"models.url": str(trained / "models"), "slates.on_watch": False} | NO_TRAINING
     ).features
-    viewers = [
-        viewer
-        for viewer in simulator.viewers
-        if features[viewer.user_id]["user_diversity"]["sample_size"] > 15
-    ]
+    viewers = [viewer for viewer in simulator.viewers if features[viewer.user_id]["user_diversity"]["sample_size"] > 15]
     explore = [features[viewer.user_id]["user_intents"]["exploration"] for viewer in viewers]
     assert np.corrcoef(explore, [viewer.explore_chance(3) for viewer in viewers])[0, 1] > 0.75
 
@@ -125,16 +113,10 @@ def test_the_manifest_serves_only_heads_that_beat_the_counts(copied):
 
 
 def test_a_head_that_is_not_served_gives_the_counts_prior(copied, logged):
-    model, examples = (
-        make_model_loader(copied).intent,
-        make_examples(logged[0], FAMILIES).part(slice(-200, None)),
-    )
+    model, examples = (make_model_loader(copied).intent, make_examples(logged[0], FAMILIES).part(slice(-200, None)))
     details = model.manifest.details | {"served": ["topic"]}
     partial = type(model)(model.manifest.model_copy(update={"details": details}), model.tensors, FAMILIES)
-    heads, counts = (
-        partial.heads(examples.features, examples.evidence),
-        intent_training.counts_heads(examples),
-    )
+    heads, counts = (partial.heads(examples.features, examples.evidence), intent_training.counts_heads(examples))
     assert heads.explore.tolist() == counts.explore.tolist()
     assert [(heads.mixtures[:, f] == counts.mixtures[:, f]).all() for f in (1, 2, 3)] == [True, True, False]
 
@@ -159,10 +141,7 @@ def test_a_worse_model_is_not_promoted(copied, logged, monkeypatch):
 
 def rewrite(folder, version, change_tensors=None, change_manifest=None):
     """With a checksum to match, as a faulty trainer would leave it."""
-    weights, manifest = (
-        folder / f"{version}.safetensors",
-        json.loads((folder / f"{version}.json").read_text()),
-    )
+    weights, manifest = (folder / f"{version}.safetensors", json.loads((folder / f"{version}.json").read_text()))
     tensors = {name: tensor.copy() for name, tensor in safetensors.numpy.load_file(weights).items()}
     (change_tensors or len)(tensors)
     (change_manifest or len)(manifest)
@@ -178,9 +157,7 @@ def cut_short(folder, version):
 
 DAMAGE = {
     "cut short": cut_short,
-    "holds NaN": lambda f, v: rewrite(
-        f, v, lambda t: next(x for x in t.values() if x.dtype.kind == "f").fill(np.nan)
-    ),
+    "holds NaN": lambda f, v: rewrite(f, v, lambda t: next(x for x in t.values() if x.dtype.kind == "f").fill(np.nan)),
     "not a whole": lambda f, v: rewrite(f, v, lambda t: t.pop("item_keys")),
     "manifest is damaged": lambda f, v: (f / f"{v}.json").write_text("{"),
     "upgrade Slatewise": lambda f, v: rewrite(f, v, None, lambda m: m.update(format=2)),
@@ -206,14 +183,9 @@ def test_a_damaged_model_is_refused_and_the_old_one_goes_on(copied, kind, reason
 
 def test_models_lists_pins_and_rolls_back(copied):
     def models(*arguments, status=0):
-        return run(
-            "models", *arguments, cwd=copied.data_dir, settings={"data_dir": "."}, status=status
-        ).stdout
+        return run("models", *arguments, cwd=copied.data_dir, settings={"data_dir": "."}, status=status).stdout
 
-    versions, loader = (
-        make_model_files(copied).versions("intent"),
-        ModelLoader(make_model_files(copied), FAMILIES),
-    )
+    versions, loader = (make_model_files(copied).versions("intent"), ModelLoader(make_model_files(copied), FAMILIES))
 
     def served():
         loader.update_all()
@@ -251,10 +223,7 @@ def test_a_replay_retrains_by_event_time_however_it_is_batched(tmp_path, interva
             cuts = range(0, len(lines), batch)
             replay.play(
                 "r",
-                [
-                    (list(range(at + 1, at + 1 + len(lines[at : at + batch]))), lines[at : at + batch])
-                    for at in cuts
-                ],
+                [(list(range(at + 1, at + 1 + len(lines[at : at + batch]))), lines[at : at + batch]) for at in cuts],
             )
         return replay.summary.trainings, replay.store.features()
 
@@ -269,9 +238,7 @@ def test_a_replay_retrains_by_event_time_however_it_is_batched(tmp_path, interva
 def test_built_in_slates_follow_the_newest_watches_and_show_new_items(trained):
     simulator = Simulator(seed=0)
     topic_of = {entry["item_id"]: entry["topics"][0] for entry in simulator.items}
-    jazz, travel = (
-        [name for name, topic in topic_of.items() if topic == wanted][:15] for wanted in ("jazz", "travel")
-    )
+    jazz, travel = ([name for name, topic in topic_of.items() if topic == wanted][:15] for wanted in ("jazz", "travel"))
     new = [{"type": "item", "item_id": f"new-{n}", "topics": ["jazz"]} for n in range(400)]
     watches = [watch("unseen", name, at) for at, name in enumerate(jazz + travel)]
     served = InMemory({"models.url": str(trained / "models"), "slates.gamma": 0}).feed(

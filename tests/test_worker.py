@@ -14,9 +14,7 @@ def test_a_worker_gives_the_slates_and_features_of_a_replay(deployment, request,
     if store == "redis":
         deployment.settings["store.url"] = request.getfixturevalue("redis_server").url
     simulator = Simulator(seed=1, users=60, items=300)
-    recording = write_recording(
-        deployment.folder / "events.jsonl.gz", simulator.items + simulator.run(days=5)
-    )
+    recording = write_recording(deployment.folder / "events.jsonl.gz", simulator.items + simulator.run(days=5))
     expected = slatewise.replay(recording, NO_TRAINING)
 
     worker = deployment.start().wait_ready()

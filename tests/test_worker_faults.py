@@ -44,9 +44,7 @@ def test_bad_records_become_dead_letters_and_every_codec_is_read(deployment):
     producer.flush()
     for codec in ("gzip", "snappy", "lz4", "zstd"):
         compressing = deployment.make_producer(**{"compression.type": codec, "linger.ms": 100})
-        deployment.send(
-            [watch("u", f"{codec}-{n}", 2, padding="x" * 500) for n in range(5)], producer=compressing
-        )
+        deployment.send([watch("u", f"{codec}-{n}", 2, padding="x" * 500) for n in range(5)], producer=compressing)
     bomber = deployment.make_producer(**{"compression.type": "zstd"})
     bomber.produce(topics["events"], b" " * 60 * MIB, b"u", partition=1)
     bomber.flush()
@@ -62,8 +60,7 @@ def test_bad_records_become_dead_letters_and_every_codec_is_read(deployment):
     worker = deployment.start()
     deployment.drain(worker)
     letters = {
-        (notes(r)["topic"], notes(r)["partition"], notes(r)["offset"]): r
-        for r in deployment.read("dead_letters")
+        (notes(r)["topic"], notes(r)["partition"], notes(r)["offset"]): r for r in deployment.read("dead_letters")
     }
     garbage, too_large, misplaced = (letters.pop((topics["events"], "0", offset)) for offset in "134")
     assert (garbage.value(), garbage.key(), notes(garbage)["origin"]) == (b"\xffgarbage", b"u", "app")
@@ -144,11 +141,7 @@ def test_a_worker_that_raises_or_sticks_exits_and_commits_nothing_past_it(
 
 
 def test_a_worker_waits_out_the_store_and_the_broker(on_mock, mock_cluster, redis_server):
-    on_mock.settings |= SHORT_MEMORY | {
-        "store.url": redis_server.url,
-        "store.timeout_s": 0.5,
-        "kafka.timeout_s": 2,
-    }
+    on_mock.settings |= SHORT_MEMORY | {"store.url": redis_server.url, "store.timeout_s": 0.5, "kafka.timeout_s": 2}
     events = watches(600)
     parts = (events[start : start + 100] for start in range(0, 600, 100))
 

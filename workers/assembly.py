@@ -21,9 +21,7 @@ from slatewise.workers.settings import Settings
 
 def make_engine(settings: Settings, *, backfill: bool = False) -> Engine:
     experiment = Experiment(settings.experiment, settings.slates)
-    return Engine(
-        settings.state, settings.intents, experiment, logs=settings.feature_log.enabled, backfill=backfill
-    )
+    return Engine(settings.state, settings.intents, experiment, logs=settings.feature_log.enabled, backfill=backfill)
 
 
 def _log_folder(settings: Settings) -> Folder:
@@ -46,8 +44,7 @@ def make_feature_log(settings: Settings, store: UserStore) -> FeatureLog:
 
 def make_model_files(settings: Settings) -> ModelFiles:
     return ModelFiles(
-        Folder(settings.models.url or str(settings.data_dir / "models"), settings.s3_endpoint),
-        settings.models,
+        Folder(settings.models.url or str(settings.data_dir / "models"), settings.s3_endpoint), settings.models
     )
 
 

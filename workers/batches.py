@@ -1,11 +1,9 @@
 """Raw records in, columns out: a batch of events in the form that the engine's compiled code takes."""
 
 import math
-from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from itertools import repeat
 from typing import NamedTuple
 
@@ -20,7 +18,8 @@ from slatewise.features.decoding import Decoder, decode, identify_request
 from slatewise.features.errors import DeadLetterError
 from slatewise.features.events import EVENT, FORGET, NOT_GIVEN, REFRESH, REQUEST, WATCH
 from slatewise.features.keys import NO_KEY, id_keys, text_key
-from slatewise.features.messages import MAX_AHEAD_MS, Event, Item, Request, Watch, to_ms
+from slatewise.features.messages import MAX_AHEAD_MS, Event, Request, Watch, to_ms
+from slatewise.models.orders import NO_WISH, Wish
 
 Headers = Sequence[tuple[str, bytes | None]]
 
@@ -63,7 +62,8 @@ class Question(NamedTuple):
     headers: Headers
     source: str
     offset: int
-    error: str | None = None
+    error: str | None
+    wish: Wish
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ class Batch:
         """Events that change nothing, and have these users' features computed again."""
         events = np.zeros(len(user_ids), EVENT)
         events["kind"], events["user"] = REFRESH, np.arange(len(events))
-        return cls(list(user_ids), events, id_keys(user_ids), np.zeros(len(events), np.int64), np.zeros(len(events), bool))
+        return cls(
+            list(user_ids), events, id_keys(user_ids), np.zeros(len(events), np.int64), np.zeros(len(events), bool)
+        )
 
     def changes_of(self, user_ids: set[str]) -> "Batch":
         """The events that may change these users, with nothing to send for them."""
@@ -94,6 +96,7 @@ class Batch:
 
 @dataclass
 class BatchBuilder:
+    asks_on_watch: bool
     users: dict[str, int] = field(default_factory=dict)  # id to number, in order of appearance
     rows: list[tuple[float, ...]] = field(default_factory=list)  # in EVENT's layout
     item_ids: list[str] = field(default_factory=list)  # "" for all but watches
@@ -111,7 +114,7 @@ class BatchBuilder:
         error: str | None = None,
     ) -> None:  # fmt: skip
         event, user = len(self.rows), self.users.setdefault(message.user_id, len(self.users))
-        kind, item_id, slate_id, zone = FORGET, "", None, None
+        kind, item_id, slate_id, zone, wish = FORGET, "", None, None, NO_WISH
         key = playback = from_slate = NO_KEY
         watch_s, consumed = math.nan, NOT_GIVEN
         if type(message) is Watch:
@@ -130,7 +133,10 @@ class BatchBuilder:
                 consumed = message.consumed
         elif type(message) is Request:
             kind, zone = REQUEST, message.utc_offset_minutes
-            slate_id = message.request_id or _content_id(message, time_ms)
+            wish = Wish.of(message.item_ids, message.scores, message.size, message.exclude, message.pins)
+            # Freed now, the next request's are made in the same memory.
+            message.__dict__.update(item_ids=None, scores=None)
+            slate_id = message.request_id or _content_id(message, wish, time_ms)
             key = text_key(slate_id)
         zone = NOT_GIVEN if zone is None else zone
         self.rows.append(
@@ -139,31 +145,15 @@ class BatchBuilder:
         self.item_ids.append(item_id)
         if offset < chunk.answered or error:
             self.unlogged.append(event)
-        if offset >= chunk.answered and isinstance(message, Watch | Request):
+        if offset >= chunk.answered and (type(message) is Request or (self.asks_on_watch and type(message) is Watch)):
             self.questions.append(
-                Question(event, message, playback or key, slate_id, headers, chunk.source, offset, error)
+                Question(event, message, playback or key, slate_id, headers, chunk.source, offset, error, wish)
             )
 
 
-def _content_id(request: Request, time_ms: int) -> str:
-    content = (
-        request.user_id,
-        time_ms,
-        request.item_ids,
-        request.size,
-        request.exclude,
-        request.pins,
-        request.explain,
-    )
-    scores = array("d", request.scores or ()).tobytes()
-    return xxh3_64_hexdigest(orjson.dumps(content) + scores + to_json(request.context))
-
-
-def _check_time(timestamp: datetime, arrival_ms: int) -> int:
-    time_ms = to_ms(timestamp)
-    if time_ms > arrival_ms + MAX_AHEAD_MS:
-        raise DeadLetterError("limit", f"timestamp: {timestamp.isoformat()} is more than a day ahead")
-    return time_ms
+def _content_id(request: Request, wish: Wish, time_ms: int) -> str:
+    content = orjson.dumps((request.user_id, time_ms, wish.size, wish.exclude, wish.pins, request.explain))
+    return xxh3_64_hexdigest(content + wish.ids + (wish.scores or b"") + to_json(request.context))
 
 
 def split_records(
@@ -172,33 +162,35 @@ def split_records(
     catalog: Catalog,
     dead_letters: list[DeadLetter],
     check_user: Callable[[str], None] | None = None,
+    asks_on_watch: bool = True,
 ) -> Iterator[Batch | list[Description]]:
     """Decode records into runs of events and runs of items, in order. Bad ones join `dead_letters`."""
-    batch = BatchBuilder()
+    batch = BatchBuilder(asks_on_watch)
     items: list[Description] = []
     for chunk in chunks:
         source, decoder = text_key(chunk.source), chunk.decoder
-        for raw, offset, stamp, headers in zip(
-            chunk.values, chunk.offsets, chunk.stamps, chunk.headers, strict=False
-        ):
+        for raw, offset, stamp, headers in zip(chunk.values, chunk.offsets, chunk.stamps, chunk.headers, strict=False):
             if raw is None:
                 continue
             message, error = None, None
             try:
                 if (message := decoder(raw)) is None:
                     continue
-                if isinstance(message, Item):
+                if message.type == "item":
                     if not chunk.takes_items:
                         raise DeadLetterError("invalid", "type: an item belongs on the items topic")
                     description = catalog.describe(message)
                     if batch.rows:
                         yield batch.build()
-                        batch = BatchBuilder()
+                        batch = BatchBuilder(asks_on_watch)
                     items.append(description)
                     continue
                 if not chunk.takes_events:
                     raise DeadLetterError("invalid", f"type: a {message.type} belongs on the events topic")
-                time_ms = _check_time(message.timestamp, arrival_ms)
+                if (time_ms := to_ms(message.timestamp)) > arrival_ms + MAX_AHEAD_MS:
+                    raise DeadLetterError(
+                        "limit", f"timestamp: {message.timestamp.isoformat()} is more than a day ahead"
+                    )
                 if check_user:
                     check_user(message.user_id)
             except DeadLetterError as refusal:
@@ -214,6 +206,6 @@ def split_records(
             batch.add(message, time_ms, chunk, source, offset, stamp, headers, error)
             if len(batch.rows) == MAX_BATCH_EVENTS:
                 yield batch.build()
-                batch = BatchBuilder()
+                batch = BatchBuilder(asks_on_watch)
     if batch.rows or items:
         yield items or batch.build()

@@ -9,20 +9,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from slatewise.features.compiled import Array
 from slatewise.features.errors import RewindError
-from slatewise.features.events import FORGOTTEN, REQUEST
-from slatewise.features.keys import id_keys
+from slatewise.features.events import FORGOTTEN
 from slatewise.features.log_rows import LogPiece, to_table
 from slatewise.features.state import check_format
 from slatewise.features.store import Stored, UserStore, Writes, new_version
 from slatewise.features.views import LIVE_ROW, LiveFeatures
-from slatewise.workers.batches import MAX_BATCH_EVENTS, Chunk, DeadLetter, Batch, split_records
+from slatewise.workers.batches import MAX_BATCH_EVENTS, Batch, Chunk, DeadLetter, split_records
 from slatewise.workers.engine import ChangedUser, Engine, Result
 
 _MAX_PENDING_EVENTS = 500_000
@@ -68,7 +65,9 @@ class Pipeline:
         """Apply records. Call `advance` once all of the output is on its way."""
         dead_letters: list[DeadLetter] = []
         check_user = self.store.naming.check_user_id if self.store.naming.entity_type != "string" else None
-        for run in split_records(chunks, arrival_ms, self.engine.catalog, dead_letters, check_user):
+        for run in split_records(
+            chunks, arrival_ms, self.engine.catalog, dead_letters, check_user, self.engine.slates_on_watch
+        ):
             if isinstance(run, Batch):
                 result = self._run(run)
                 yield Output(result.dead_letters, result)
@@ -162,9 +161,7 @@ class Pipeline:
                 self.store.write(Writes([user_id], [stored.version], [stored.state]), stored.version)
         version, conflicts = new_version(), set()
         active = [user_id for user_id, user in changed.items() if user.features]
-        groups = [
-            active[start : start + _USERS_PER_WRITE] for start in range(0, len(active), _USERS_PER_WRITE)
-        ]
+        groups = [active[start : start + _USERS_PER_WRITE] for start in range(0, len(active), _USERS_PER_WRITE)]
         if len(active) < len(changed):
             groups.append([user_id for user_id, user in changed.items() if not user.features])
         for user_ids in groups:

@@ -15,7 +15,6 @@ from slatewise.features.events import CONSUMED, OUTCOMES, REQUESTED, SKIPPED, WA
 from slatewise.features.intents import CREATOR, TOPIC, VISIT_LENGTH, IntentsConfig
 from slatewise.features.keys import text_key
 from slatewise.features.log_rows import NOTE, LogPiece, make_piece
-from slatewise.features.messages import Request
 from slatewise.features.moments import Applier, Changes, Moments
 from slatewise.features.profile import DIVERSITY_FEATURES, FEATURES, SESSION_FEATURES
 from slatewise.features.state import StateConfig
@@ -62,6 +61,7 @@ class Engine:
         self._experiment, self._variants = experiment, Variants(experiment.configs, intents.families)
         self._writer = SlateWriter(self.catalog, experiment.names)
         self._logs = logs
+        self.slates_on_watch = any(config.on_watch for config in experiment.configs)
 
     def add_items(self, items: Sequence[Description]) -> None:
         self.serving.take_in(self.catalog.add(items))
@@ -84,10 +84,10 @@ class Engine:
         variants, users = self._experiment.assign(batch.user_ids), batch.events["user"].tolist()
         outcomes, user_keys = moments.outcomes.tolist(), batch.user_keys.tolist()
         for question in batch.questions:
-            event, message = question.event, question.message
+            event = question.event
             variant = variants[users[event]]
             if outcomes[event] == REQUESTED or (outcomes[event] == CONSUMED and configs[variant].on_watch):
-                orders.add(event, variant, question.key, message if type(message) is Request else None)
+                orders.add(event, variant, question.key, question.wish)
                 slate_ids.append(question.slate_id or f"{question.key ^ user_keys[event]:016x}")
                 answered.append(question)
         return answered, slate_ids, orders
@@ -109,7 +109,9 @@ class Engine:
         states, starts = changes.words[: changes.starts[-1]].tobytes(), (8 * changes.starts).tolist()
         version, has_events = self.serving.model_version, changes.has_events.tolist()
         return {
-            user_ids[user]: ChangedUser(states[starts[user] : starts[user + 1]], row if has_events[user] else None, version)
+            user_ids[user]: ChangedUser(
+                states[starts[user] : starts[user + 1]], row if has_events[user] else None, version
+            )
             for user, row in zip(users.tolist(), rows.view(f"V{LIVE_ROW.itemsize}").tolist(), strict=True)
         }
 
@@ -121,7 +123,11 @@ class Engine:
         heartbeat = np.where(events["playback"], events["playback"] ^ events["watch_s"].view(np.int64), 0)
         notes["row_id"] = (batch.user_keys ^ events["key"] ^ heartbeat) + events["time_ms"]
         notes["user_key"], notes["item_key"] = batch.user_keys, batch.item_keys * (events["kind"] == WATCH)
-        notes["time_ms"], notes["from_slate"], notes["outcome"] = events["time_ms"], events["from_slate"], moments.outcomes
+        notes["time_ms"], notes["from_slate"], notes["outcome"] = (
+            events["time_ms"],
+            events["from_slate"],
+            moments.outcomes,
+        )
         notes["slate_key"][reranked.jobs["event"]] = list(map(text_key, slate_ids))
         _fill_priors(notes, reranked.heads.explore, reranked.tops)
         user_ids = [batch.user_ids[user] for user in events["user"][rows].tolist()]

@@ -13,6 +13,7 @@ import faust
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
 from aiokafka.errors import GroupAuthorizationFailedError, InvalidSessionTimeoutError, KafkaError
+from faust.app.base import BootStrategy
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, ConsumerMessage
 
@@ -85,9 +86,7 @@ class Consumer(driver.Consumer):
 
     async def call(self, function: Callable[[AIOKafkaConsumer], Coroutine[Any, Any, _Result]]) -> _Result:
         """Run a coroutine on the client, in the client's thread."""
-        call = asyncio.run_coroutine_threadsafe(
-            function(self._thread._ensure_consumer()), self._thread.thread_loop
-        )
+        call = asyncio.run_coroutine_threadsafe(function(self._thread._ensure_consumer()), self._thread.thread_loop)
         try:
             return await asyncio.wrap_future(call)
         except (KafkaError, TimeoutError) as error:
@@ -112,9 +111,7 @@ class Consumer(driver.Consumer):
             except InvalidSessionTimeoutError:
                 raise SlatewiseError("the broker does not allow this kafka.session_timeout_s") from None
             except GroupAuthorizationFailedError:
-                raise SlatewiseError(
-                    "the broker does not let us join the group that kafka.group names"
-                ) from None
+                raise SlatewiseError("the broker does not let us join the group that kafka.group names") from None
 
         await self.call(check)
 
@@ -149,19 +146,7 @@ class Consumer(driver.Consumer):
         self._events += 1
         generation = self.app.consumer_generation_id
         return ConsumerMessage(
-            tp.topic,
-            tp.partition,
-            self._events,
-            0,
-            0,
-            None,
-            None,
-            record,
-            None,
-            0,
-            0,
-            tp,
-            generation_id=generation,
+            tp.topic, tp.partition, self._events, 0, 0, None, None, record, None, 0, 0, tp, generation_id=generation
         )
 
     def _new_consumer_thread(self) -> driver.AIOKafkaConsumerThread:
@@ -197,16 +182,14 @@ class _RawSchema(faust.Schema):  # type: ignore[type-arg]
         return message.value
 
 
-class _Boot(faust.App.BootStrategy):  # type: ignore[name-defined, misc]
+class _Boot(BootStrategy):
     enable_kafka_producer = enable_web = enable_sensors = False
 
 
 class App(faust.App):
     BootStrategy = _Boot
 
-    def __init__(
-        self, kafka: KafkaConfig, topics: Sequence[str], handle: Callable[[Fetch], Awaitable[None]]
-    ) -> None:
+    def __init__(self, kafka: KafkaConfig, topics: Sequence[str], handle: Callable[[Fetch], Awaitable[None]]) -> None:
         """`handle` must not raise: Faust would restart the agent, and carry on."""
         self.kafka = kafka
         super().__init__(

@@ -56,14 +56,18 @@ class Health:
             problems = {"/health/live": stuck, "/health/ready": stuck or self.not_ready}
             if (path := request["PATH_INFO"]) == "/metrics":
                 return list(metrics(request, respond))
-            status = "404 Not Found" if path not in problems else "503 Service Unavailable" if problems[path] else "200 OK"
+            status = (
+                "404 Not Found" if path not in problems else "503 Service Unavailable" if problems[path] else "200 OK"
+            )
             respond(status, [("Content-Type", "text/plain; charset=utf-8")])
             return [f"{problems.get(path, 'not found') or 'ok'}\n".encode()]
 
         try:
             server = make_server(config.host, config.port, answer, ThreadingWSGIServer, _Quiet)
         except OSError as error:
-            raise SlatewiseError(f"cannot serve on {config.host}:{config.port} (http.port): {error.strerror}") from error
+            raise SlatewiseError(
+                f"cannot serve on {config.host}:{config.port} (http.port): {error.strerror}"
+            ) from error
         threading.Thread(target=server.serve_forever, name="http", daemon=True).start()
         logger.info("health and metrics are at http://%s:%d", config.host, server.server_port)
 

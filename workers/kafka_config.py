@@ -16,9 +16,7 @@ _Topic = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,249}$")]
 
 
 def _join(value: object) -> object:
-    return (
-        ",".join(value) if isinstance(value, list) and all(isinstance(part, str) for part in value) else value
-    )
+    return ",".join(value) if isinstance(value, list) and all(isinstance(part, str) for part in value) else value
 
 
 class TopicsConfig(Config):
@@ -151,10 +149,7 @@ class KafkaConfig(Config):
                 return sasl.token()
 
         # Every broker from 2.3 to 4 speaks this version, while some fail to negotiate a later one.
-        return self._options(Tokens()) | {
-            "api_version": (2, 3),
-            "bootstrap_timeout_ms": round(self.timeout_s * 1000),
-        }
+        return self._options(Tokens()) | {"api_version": (2, 3), "bootstrap_timeout_ms": round(self.timeout_s * 1000)}
 
     def _options(self, tokens: object) -> dict[str, Any]:
         options: dict[str, Any] = {

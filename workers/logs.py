@@ -23,9 +23,7 @@ def set_up_logging(config: LoggingConfig) -> None:
     handler.setFormatter(_JsonFormatter() if config.format == "json" else text)
     # Libraries stay at warnings whatever the level, since their debug messages may hold credentials.
     logging.basicConfig(
-        level=max(logging.WARNING, logging.getLevelNamesMapping()[config.level]),
-        handlers=[handler],
-        force=True,
+        level=max(logging.WARNING, logging.getLevelNamesMapping()[config.level]), handlers=[handler], force=True
     )
     logging.getLogger("slatewise").setLevel(config.level)
     logging.captureWarnings(True)

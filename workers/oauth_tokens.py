@@ -43,9 +43,7 @@ def request_token(url: str, client_id: str | None, secret: SecretStr | None, sco
     if not response.ok:
         status = response.status_code
         may_pass = status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS
-        raise (RewindError if may_pass else SlatewiseError)(
-            f"kafka.sasl.token_url answered with status {status}"
-        )
+        raise (RewindError if may_pass else SlatewiseError)(f"kafka.sasl.token_url answered with status {status}")
     try:
         grant = response.json()
         token, life_s = str(grant["access_token"]), float(grant.get("expires_in") or 0)

@@ -84,7 +84,9 @@ class Outbox:
                 small.append((record.key, record.value, theirs + ours))
             elif not await self._try_large((record.key, record.value, theirs + ours)):
                 logger.error("the dead letter for %s offset %d is too large for its topic", partition, letter.offset)
-                small.append((None, b"", [*ours, ("omitted", b"the record is too large for this topic: read it at its offset")]))
+                small.append(
+                    (None, b"", [*ours, ("omitted", b"the record is too large for this topic: read it at its offset")])
+                )
         await self._send(self._topics.dead_letters, 0, small)
 
     async def flush(self) -> None:

@@ -45,7 +45,9 @@ def choose_start(bounds: Bounds, stored: int | None) -> Start:
     return Start(max(wanted, earliest), committed, max(earliest - (committed if stored is None else wanted), 0))
 
 
-async def ask_bounds(client: AIOKafkaConsumer, sources: Mapping[TopicPartition, str], config: KafkaConfig) -> dict[TopicPartition, Bounds]:
+async def ask_bounds(
+    client: AIOKafkaConsumer, sources: Mapping[TopicPartition, str], config: KafkaConfig
+) -> dict[TopicPartition, Bounds]:
     if not (partitions := list(sources)):
         return {}
     async with asyncio.timeout(config.timeout_s):
@@ -60,7 +62,9 @@ async def ask_bounds(client: AIOKafkaConsumer, sources: Mapping[TopicPartition, 
     committed = {p: commit.offset for p, commit in commits.items() if commit.offset >= 0}
     stale = {p for p in committed if commits[p].metadata not in (None, "", sources[p])}
     return {
-        p: Bounds(earliest[p], ends[p], None, None) if p in stale else Bounds(earliest[p], ends[p], committed.get(p), configured.get(p))
+        p: Bounds(earliest[p], ends[p], None, None)
+        if p in stale
+        else Bounds(earliest[p], ends[p], committed.get(p), configured.get(p))
         for p in partitions
     }
 

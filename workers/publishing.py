@@ -17,13 +17,7 @@ from slatewise.workers.reading import read_partitions
 from slatewise.workers.recordings import Progress, read_lines
 from slatewise.workers.replay import recording_decoder
 from slatewise.workers.settings import Settings
-from slatewise.workers.topics import (
-    ensure_topics,
-    kafka_errors_explained,
-    make_consumer,
-    make_producer,
-    partitions_of,
-)
+from slatewise.workers.topics import ensure_topics, kafka_errors_explained, make_consumer, make_producer, partitions_of
 
 DEAD_LETTER_HEADERS = ("reason", "kind", "topic", "partition", "offset", "omitted")
 #: kafka-python buffers without limit, so the sender is waited for this often.
@@ -84,9 +78,7 @@ def _route_invalid(line: bytes) -> tuple[bool, bytes | None]:
         is_item = fields.get("type") == "item"
         key = fields.get("item_id" if is_item else "user_id")
         # A compacted topic takes no record without a key, and a valid item's key would have it replaced.
-        return is_item, b"\0invalid" + line[:200] if is_item else None if key is None else str(key)[
-            :256
-        ].encode()
+        return is_item, b"\0invalid" + line[:200] if is_item else None if key is None else str(key)[:256].encode()
     return False, None
 
 
@@ -108,9 +100,7 @@ def publish(
                     if (message := decoder(line)) is None:
                         continue
                     is_item = isinstance(message, Item)
-                    key: bytes | None = (
-                        message.item_id if isinstance(message, Item) else message.user_id
-                    ).encode()
+                    key: bytes | None = (message.item_id if isinstance(message, Item) else message.user_id).encode()
                     line = line if decoder is decode else to_line(message)
                 except DeadLetterError:
                     if len(line) > MAX_MESSAGE_BYTES:
@@ -141,10 +131,7 @@ def resend_dead_letters(settings: Settings) -> int:
     partitions = partitions_of(list(ensure_topics(settings, [kafka.topics.dead_letters]).values()))
     with _sending(settings) as sender, closing(make_consumer(kafka, f"{kafka.group}.resend")) as consumer:
         earliest, ends = consumer.beginning_offsets(partitions), consumer.end_offsets(partitions)
-        starts = {
-            partition: max(consumer.committed(partition) or 0, earliest[partition])
-            for partition in partitions
-        }
+        starts = {partition: max(consumer.committed(partition) or 0, earliest[partition]) for partition in partitions}
         for _, records in read_partitions(consumer, starts, ends):
             for record in records:
                 notes = dict(record.headers)
@@ -152,11 +139,7 @@ def resend_dead_letters(settings: Settings) -> int:
                 origin = tuple(notes.get(name, b"") for name in ("topic", "partition", "offset"))
                 if origin[0] and "omitted" not in notes and origin not in sent:
                     sent.add(origin)
-                    headers = [
-                        (name, text or b"")
-                        for name, text in record.headers
-                        if name not in DEAD_LETTER_HEADERS
-                    ]
+                    headers = [(name, text or b"") for name, text in record.headers if name not in DEAD_LETTER_HEADERS]
                     sender.send(origin[0].decode(), record.key, record.value, headers, int(origin[1]))
         sender.flush()
         consumer.commit({partition: OffsetAndMetadata(end, "", -1) for partition, end in ends.items()})

@@ -3,7 +3,6 @@
 import heapq
 import hmac
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass

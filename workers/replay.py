@@ -54,9 +54,7 @@ class Summary:
 
 def recording_decoder(settings: Settings) -> Decoder:
     """A recording may also be a dump of the JSON topics that `[[sources]]` describe."""
-    mapped = [
-        make_decoder(source) for source in settings.sources if source.format == "json" and not source.decoder
-    ]
+    mapped = [make_decoder(source) for source in settings.sources if source.format == "json" and not source.decoder]
     if not mapped:
         return decode
     decode_mapped = first_of(mapped)
@@ -87,7 +85,8 @@ class Replay(ExitStack):
         settings: Settings,
         on_result: Callable[[Result], None] | None = None,
         *,
-        until_ms: int | None = None, store: UserStore | None = None,
+        until_ms: int | None = None,
+        store: UserStore | None = None,
     ) -> None:
         """With `until_ms` it is a backfill: later events are left out, and the live stream may repeat these."""
         super().__init__()
@@ -98,9 +97,7 @@ class Replay(ExitStack):
         self.callback(self.store.close)
         self.pipeline = Pipeline(self.engine, self.store, settings.store.cache_users)
         self.log = make_feature_log(settings, self.store)
-        self._training = Training(
-            settings.training, self.log, self.loader, self.engine.catalog, in_replay=True
-        )
+        self._training = Training(settings.training, self.log, self.loader, self.engine.catalog, in_replay=True)
         self._settings, self._on_result, self._until_ms = settings, on_result, until_ms
         self._decode = recording_decoder(settings)
         self._watches, self._now_ms, self._unflushed = self.log.ledger().watches, 0, 0
@@ -144,9 +141,7 @@ class Replay(ExitStack):
         message = self._decode(raw)
         self.summary.valid += 1
         if type(message) is Item:
-            self._items.append(
-                raw if self._decode is decode else to_line(message)
-            )
+            self._items.append(raw if self._decode is decode else to_line(message))
         elif message is None or (self._until_ms is not None and to_ms(message.timestamp) > self._until_ms):  # type: ignore[union-attr]
             self.summary.left_out += 1
             return None
@@ -208,15 +203,8 @@ class Replay(ExitStack):
             if letter.offset >= written_below:
                 path = self._settings.data_dir / DEAD_LETTERS_FILE
                 self._dead_letters = self._dead_letters or self.enter_context(path.open("ab"))
-                record = (chunk.values[chunk.position(letter.offset)] or b"").decode(
-                    errors="backslashreplace"
-                )
-                entry = {
-                    "line": letter.offset,
-                    "reason": letter.reason,
-                    "source": letter.source,
-                    "record": record,
-                }
+                record = (chunk.values[chunk.position(letter.offset)] or b"").decode(errors="backslashreplace")
+                entry = {"line": letter.offset, "reason": letter.reason, "source": letter.source, "record": record}
                 self._dead_letters.write(orjson.dumps(entry) + b"\n")
 
 

@@ -6,16 +6,12 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
-
-import orjson
 
 from slatewise.features.errors import RewindError, SlatewiseError
 from slatewise.workers.health import Health
-from slatewise.workers.settings import LoggingConfig, Settings
+from slatewise.workers.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -63,9 +63,7 @@ class Settings(Config):
     def _check_across_sections(self) -> Self:
         for slates in (self.slates, *self.experiment.variants.values()):
             if unknown := slates.weights.keys() - set(self.intents.families):
-                raise ValueError(
-                    f"weights: no family is called {min(unknown)!r}; there are {self.intents.families}"
-                )
+                raise ValueError(f"weights: no family is called {min(unknown)!r}; there are {self.intents.families}")
         if self.training.enabled and not self.feature_log.enabled:
             raise ValueError("training needs the feature log: set training.enabled to false too")
         if both := set(self.item_topics) & set(self.event_topics):

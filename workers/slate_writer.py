@@ -15,7 +15,7 @@ from slatewise.models.composing import Workspace
 from slatewise.models.gathering import SOURCES
 from slatewise.models.reranker import Reranked
 from slatewise.workers.batches import DeadLetter, Headers, Question
-from slatewise.workers.prior_text import PriorText
+from slatewise.workers.slate_text import SlateText
 
 _JSON_OPTIONS = orjson.OPT_NAIVE_UTC | orjson.OPT_UTC_Z
 #: Leaves room for the key and headers within a broker's default limit.
@@ -32,7 +32,7 @@ class OutgoingSlate(NamedTuple):
 class SlateWriter:
     def __init__(self, catalog: Catalog, variant_names: Sequence[str | None]) -> None:
         self._catalog, self._variant_names = catalog, variant_names
-        self._prior_text = PriorText(catalog)
+        self._text = SlateText(catalog)
 
     def write(
         self,
@@ -47,21 +47,12 @@ class SlateWriter:
         dead_letters: list[DeadLetter] = []
         if not questions:
             return slates, dead_letters
-        jobs, item_ids, start = reranked.jobs, reranked.item_ids(), 0
-        events = jobs["event"]
-        sequences, scores = (
-            moments.profiles["lifetime_watches"][events].astype(np.int64),
-            moments.profiles["score"][events],
-        )
-        numbers = (reranked.lengths.cumsum(), jobs["source"], jobs["variant"], sequences, scores)
-        rows = zip(
-            questions,
-            slate_ids,
-            self._prior_text.write(reranked.tops, events),
-            *map(np.ndarray.tolist, numbers),
-            strict=True,
-        )
-        for question, slate_id, priors, end, source, variant, sequence, score in rows:
+        jobs, events = reranked.jobs, reranked.jobs["event"]
+        sequences = moments.profiles["lifetime_watches"][events].astype(np.int64)
+        numbers = (jobs["source"], jobs["variant"], sequences, moments.profiles["score"][events])
+        texts = self._text.item_ids(reranked), self._text.priors(reranked.tops, events)
+        rows = zip(questions, slate_ids, *texts, *map(np.ndarray.tolist, numbers), strict=True)
+        for question, slate_id, item_ids, priors, source, variant, sequence, score in rows:
             message = question.message
             slate: dict[str, Any] = {
                 "type": "slate",
@@ -70,13 +61,12 @@ class SlateWriter:
                 "timestamp": message.timestamp,
                 "sequence": sequence,
                 "trigger": message.type,
-                "item_ids": item_ids[start:end],
+                "item_ids": item_ids,
                 "source": SOURCES[source],
                 "model_version": model_version,
                 "priors": priors,
                 "diversity_score": score,
             }
-            start = end
             if self._variant_names[variant]:
                 slate["variant"] = self._variant_names[variant]
             if type(message) is Request:
@@ -85,18 +75,15 @@ class SlateWriter:
                 if question.error:
                     slate["error"] = question.error
                 elif message.explain:
-                    slate["explanation"] = self._explain(slate["item_ids"], reranked.redo(len(slates)))
+                    slate["explanation"] = self._explain(
+                        orjson.loads(orjson.dumps(item_ids)), reranked.redo(len(slates))
+                    )
             value = orjson.dumps(slate, option=_JSON_OPTIONS)
             if len(value) > _MAX_SLATE_BYTES:
                 reason = f"its slate would have {len(value):,} bytes; the limit is 1 MiB"
                 if not question.error:
                     dead_letters.append(DeadLetter(question.source, question.offset, "limit", reason))
-                slate |= {
-                    "item_ids": [],
-                    "context": None,
-                    "explanation": None,
-                    "error": question.error or reason,
-                }
+                slate |= {"item_ids": [], "context": None, "explanation": None, "error": question.error or reason}
                 value = orjson.dumps(slate, option=_JSON_OPTIONS)
             slates.append(OutgoingSlate(message.user_id, value, type(message) is Request, question.headers))
         return slates, dead_letters
@@ -108,11 +95,7 @@ class SlateWriter:
         starts, ends = pool.starts[chosen], pool.starts[chosen + 1]
         served = ranges(starts, ends - starts)
         alignments = pool.alignments.take(served)
-        parts = (
-            alignments["family"],
-            work.pool_intents[alignments["intent"]],
-            work.scratch.seen_beliefs[served],
-        )
+        parts = (alignments["family"], work.pool_intents[alignments["intent"]], work.scratch.seen_beliefs[served])
         entries = zip(*map(np.ndarray.tolist, parts), strict=True)
         families, names, placements = self._catalog.families, self._catalog.intent_names, []
         numbers = (ranks[chosen], ends - starts, work.gathered.wishes[chosen])

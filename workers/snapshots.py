@@ -29,13 +29,17 @@ def write_snapshot(
     """Returns the offsets that each user's state already reflects, by source key."""
     applied = {}
     with write_lines(path) as file:
-        file.write(SnapshotHeader(type="snapshot", slatewise_format=1, models=models).model_dump_json().encode() + b"\n")
+        file.write(
+            SnapshotHeader(type="snapshot", slatewise_format=1, models=models).model_dump_json().encode() + b"\n"
+        )
         for page in store.scan():
             user_ids = [user_id for user_id in page if user_id not in applied]  # a scan may repeat itself
             for user_id, stored in zip(user_ids, store.read(user_ids, [b""] * len(user_ids)), strict=True):
                 if stored and stored.state:
                     applied[user_id] = stored_offsets(check_format(user_id, stored.state))
-                    file.write(orjson.dumps({"user_id": rename(user_id), "state": b64encode(stored.state).decode()}) + b"\n")
+                    file.write(
+                        orjson.dumps({"user_id": rename(user_id), "state": b64encode(stored.state).decode()}) + b"\n"
+                    )
     return applied
 
 
@@ -61,7 +65,9 @@ def restore_snapshot(path: Path, pipeline: Pipeline) -> None:
             raise SlatewiseError(f"the snapshot {path} is damaged") from None
         writes = Writes(list(states), [b""] * len(states), [check_format(*user) for user in states.items()])
         if conflicts := pipeline.store.write(writes, new_version()):
-            raise SlatewiseError(f"the store already has the snapshot's user {conflicts[0]!r}: use a new data directory")
+            raise SlatewiseError(
+                f"the store already has the snapshot's user {conflicts[0]!r}: use a new data directory"
+            )
         pipeline.refresh(list(states))
         with pipeline.checkpoint():
             pass

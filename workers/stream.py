@@ -70,9 +70,7 @@ class StreamWorker:
         while not stop.is_set():
             await asyncio.sleep(self._retry_s)
             with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    driver.needs_position.wait(), config.checkpoint_interval.total_seconds()
-                )
+                await asyncio.wait_for(driver.needs_position.wait(), config.checkpoint_interval.total_seconds())
             driver.needs_position.clear()
             if failure := self._failure or self._app.failure:
                 raise failure
@@ -127,9 +125,7 @@ class StreamWorker:
             if fetch.records:
                 if self._items.is_due():
                     await self._read_items()
-                await self._process(
-                    fetch.records, self._sources, {p: s.answered for p, s in self._starts.items()}
-                )
+                await self._process(fetch.records, self._sources, {p: s.answered for p, s in self._starts.items()})
                 oldest_s = min(records[0].timestamp for records in fetch.records.values()) / 1000
                 metrics.LATENCY.observe(max(time.time() - oldest_s, 0))
                 self._oldest_unwritten_s = self._oldest_unwritten_s or oldest_s
@@ -152,20 +148,14 @@ class StreamWorker:
         sources: Mapping[TopicPartition, str],
         answered: Mapping[TopicPartition, int],
     ) -> None:
-        chunks = [
-            c for p, of in records.items() for c in self._chunker.chunks(p.topic, sources[p], of, answered[p])
-        ]
+        chunks = [c for p, of in records.items() for c in self._chunker.chunks(p.topic, sources[p], of, answered[p])]
         for output in self._pipeline.process(chunks, round(time.time() * 1000)):
             if output.result:
                 self._upkeep.note(output.result)
                 await self._outbox.send_slates(output.result.slates)
             if output.dead_letters:
-                originals = {
-                    (sources[p], record.offset): (p, record) for p, of in records.items() for record in of
-                }
-                letters = [
-                    (letter, *originals[letter.source, letter.offset]) for letter in output.dead_letters
-                ]
+                originals = {(sources[p], record.offset): (p, record) for p, of in records.items() for record in of}
+                letters = [(letter, *originals[letter.source, letter.offset]) for letter in output.dead_letters]
                 await self._outbox.send_dead_letters(letters)
                 for letter in output.dead_letters:
                     metrics.DEAD_LETTERS.labels(letter.kind).inc()
@@ -186,14 +176,10 @@ class StreamWorker:
     async def _follow_topics(self, partitions: Sequence[TopicPartition]) -> dict[str, int]:
         """Look up the topics and start the pipeline afresh. Returns the store's offsets."""
         settings = self._settings
-        topics = await asyncio.to_thread(
-            ensure_topics, settings, [*settings.item_topics, *settings.event_topics]
-        )
+        topics = await asyncio.to_thread(ensure_topics, settings, [*settings.item_topics, *settings.event_topics])
         self._items.follow([topics[name] for name in settings.item_topics])
         self._sources = {p: topics[p.topic].source(p.partition) for p in partitions}
-        self._pipeline.shares_users = len(partitions) < sum(
-            topics[name].partitions for name in settings.event_topics
-        )
+        self._pipeline.shares_users = len(partitions) < sum(topics[name].partitions for name in settings.event_topics)
         stored = self._pipeline.resume([*self._sources.values(), *self._items.sources.values()])
         self._items_answered = stored
         return stored
@@ -213,16 +199,12 @@ class StreamWorker:
                 logger.warning(
                     "the store is behind on %s: rebuilding it from offset %d", _name(partition), start.offset
                 )
-        self._pipeline.advance(
-            {self._sources[partition]: start.offset for partition, start in self._starts.items()}
-        )
+        self._pipeline.advance({self._sources[partition]: start.offset for partition, start in self._starts.items()})
         await self._checkpoint()  # pins `kafka.start_from`, and shows that the store takes writes
         await driver.position(epoch, {partition: start.offset for partition, start in self._starts.items()})
         if driver.is_positioned:
             self._health.not_ready = None
-            logger.info(
-                "reading %d partitions: %s", len(self._starts), " ".join(sorted(map(_name, self._starts)))
-            )
+            logger.info("reading %d partitions: %s", len(self._starts), " ".join(sorted(map(_name, self._starts))))
 
     async def _checkpoint(self) -> None:
         self._pipeline.advance(self._items.offsets)
@@ -236,14 +218,10 @@ class StreamWorker:
         for partition, lag in self._lags.items():
             metrics.LAG.labels(*partition).set(lag)
         # While the store is rebuilt, Kafka's offset stays where it was.
-        offsets = {
-            p: (max(self._pipeline.offsets[s], self._starts[p].answered), s) for p, s in self._sources.items()
-        }
+        offsets = {p: (max(self._pipeline.offsets[s], self._starts[p].answered), s) for p, s in self._sources.items()}
         if offsets != self._committed:
             try:
-                await self._app.driver.call(
-                    partial(commit, offsets=offsets, timeout_s=self._settings.kafka.timeout_s)
-                )
+                await self._app.driver.call(partial(commit, offsets=offsets, timeout_s=self._settings.kafka.timeout_s))
                 self._committed = offsets
             except RewindError as error:
                 logger.warning("the commit is left for the next checkpoint: %s", error)
@@ -260,6 +238,4 @@ def _name(partition: TopicPartition) -> str:
 def _report_loss(partition: TopicPartition, records: int) -> None:
     if records > 0:
         metrics.LOST.inc(records)
-        logger.error(
-            "retention deleted %d records of %s before they were read: a gap", records, _name(partition)
-        )
+        logger.error("retention deleted %d records of %s before they were read: a gap", records, _name(partition))

@@ -44,9 +44,7 @@ def kafka_errors_explained(config: KafkaConfig) -> Iterator[None]:
         raise SlatewiseError(f"Kafka's access rules do not allow this: {error}") from None
     except kafka_errors.KafkaError as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):  # kafka-python keeps only the cause's text
-            raise SlatewiseError(
-                f"Kafka's certificate is not trusted (check kafka.tls.ca_file): {error}"
-            ) from None
+            raise SlatewiseError(f"Kafka's certificate is not trusted (check kafka.tls.ca_file): {error}") from None
         hint = "check kafka.bootstrap_servers, kafka.security_protocol and kafka.tls"
         raise RewindError(f"Kafka at {config.bootstrap_servers} failed ({hint}): {error}") from None
 
@@ -78,9 +76,7 @@ def make_consumer(config: KafkaConfig, group: str | None = None) -> KafkaConsume
 
 
 def partitions_of(topics: Sequence[Topic]) -> list[TopicPartition]:
-    return [
-        TopicPartition(topic.name, partition) for topic in topics for partition in range(topic.partitions)
-    ]
+    return [TopicPartition(topic.name, partition) for topic in topics for partition in range(topic.partitions)]
 
 
 def own_topics(settings: Settings) -> dict[str, tuple[int, dict[str, str]]]:
@@ -133,17 +129,13 @@ def _describe(admin: KafkaAdminClient, names: Sequence[str]) -> dict[str, Topic]
     for topic in manager.run(manager.send, request).to_dict()["topics"]:
         error: Any = kafka_errors.for_code(topic["error_code"])
         if error is kafka_errors.NoError:
-            topics[topic["name"]] = Topic(
-                topic["name"], len(topic["partitions"]), str(topic.get("topic_id") or "")
-            )
+            topics[topic["name"]] = Topic(topic["name"], len(topic["partitions"]), str(topic.get("topic_id") or ""))
         elif error is not kafka_errors.UnknownTopicOrPartitionError:
             raise error(topic["name"])
     return topics
 
 
-def _create(
-    admin: KafkaAdminClient, config: KafkaConfig, topics: dict[str, tuple[int, dict[str, str]]]
-) -> str:
+def _create(admin: KafkaAdminClient, config: KafkaConfig, topics: dict[str, tuple[int, dict[str, str]]]) -> str:
     """Returns the reason to give if a topic is still missing afterwards."""
     try:
         replication = config.replication or min(len(admin.describe_cluster()["brokers"]), 3)

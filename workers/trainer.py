@@ -66,13 +66,17 @@ class Trainer:
         tables: list[pa.Table] = []
         with kafka_errors_explained(kafka), closing(make_consumer(kafka)) as consumer:
             earliest, ends = consumer.beginning_offsets(list(sources)), consumer.end_offsets(list(sources))
-            starts = {p: done[s] if earliest[p] <= done.get(s, -1) <= ends[p] else earliest[p] for p, s in sources.items()}
+            starts = {
+                p: done[s] if earliest[p] <= done.get(s, -1) <= ends[p] else earliest[p] for p, s in sources.items()
+            }
             for partition, records in read_partitions(consumer, starts, ends):
                 for record in records:
                     try:
                         tables.append(from_packet(record.value or b""))
                     except (pa.ArrowException, OSError) as error:
-                        logger.error("passed over offset %d of %s, which is no feature log: %s", record.offset, topic.name, error)
+                        logger.error(
+                            "passed over offset %d of %s, which is no feature log: %s", record.offset, topic.name, error
+                        )
                     done[sources[partition]] = record.offset + 1
                 if sum(map(len, tables)) >= _ROWS_PER_PART:
                     self._write_part(tables, done)
@@ -91,7 +95,10 @@ def run_trainer(settings: Settings, once: bool = False) -> list[Trained]:
     """With `once`, take one turn that waits for no interval. Otherwise go on until SIGTERM or SIGINT."""
     if not settings.feature_log.enabled:
         raise SlatewiseError("the trainer has nothing to do while feature_log.enabled is false")
-    stop, health = stop_on_signals(), Health(_STALL_TIMEOUT_S + 2 * settings.feature_log.flush_interval.total_seconds())
+    stop, health = (
+        stop_on_signals(),
+        Health(_STALL_TIMEOUT_S + 2 * settings.feature_log.flush_interval.total_seconds()),
+    )
     if once:
         return Trainer(settings, health, stop).take_turn(at_once=True)
     health.serve(settings.http)

@@ -73,13 +73,7 @@ class Trained:
 
 class Training:
     def __init__(
-        self,
-        config: TrainingConfig,
-        log: FeatureLog,
-        loader: ModelLoader,
-        catalog: Catalog,
-        *,
-        in_replay: bool,
+        self, config: TrainingConfig, log: FeatureLog, loader: ModelLoader, catalog: Catalog, *, in_replay: bool
     ) -> None:
         self._config, self._log, self._loader, self._catalog, self._in_replay = (
             config,
@@ -100,22 +94,16 @@ class Training:
 
     def due(self, now_ms: int, watches: int, *, at_once: bool = False) -> list[Kind]:
         """`watches` is how many consumed ones were ever logged. `at_once` waits for no interval."""
-        return [
-            kind for kind in KINDS if self._config.enabled and self._is_due(kind, now_ms, watches, at_once)
-        ]
+        return [kind for kind in KINDS if self._config.enabled and self._is_due(kind, now_ms, watches, at_once)]
 
     def train(self, kind: Kind, now_ms: int, watches: int) -> Trained:
         files, new_watches = self._loader.files, self._new_watches(kind, watches)
         self._loader.update(kind)
-        train: Callable[[int], Contender | None] = (
-            self._train_intent if kind == "intent" else self._train_candidates
-        )
+        train: Callable[[int], Contender | None] = self._train_intent if kind == "intent" else self._train_candidates
         contender = train(new_watches)
         trained = Trained(kind, None, contender.verdict if contender else "too few examples")
         if contender and contender.is_better:
-            trained = Trained(
-                kind, files.publish(contender.manifest, contender.tensors).version, contender.verdict
-            )
+            trained = Trained(kind, files.publish(contender.manifest, contender.tensors).version, contender.verdict)
         self._attempts[kind] = _Attempt(time_ms=now_ms, watches=watches)
         files.folder.write(f"{kind}/ATTEMPT", self._attempts[kind].model_dump_json().encode())
         logger.log(logging.DEBUG if self._in_replay else logging.INFO, "%s", trained)
@@ -132,11 +120,7 @@ class Training:
         needed = 1 if at_once else max(schedule.min_examples, growth)
         if not schedule.enabled or self._new_watches(kind, watches) < needed:
             return False
-        if (
-            at_once
-            or last.time_ms is None
-            or now_ms - last.time_ms >= schedule.interval.total_seconds() * 1000
-        ):
+        if at_once or last.time_ms is None or now_ms - last.time_ms >= schedule.interval.total_seconds() * 1000:
             return True
         return not self._loader.files.versions(kind) and watches >= 2 * last.watches
 

@@ -27,9 +27,7 @@ def import_command(
     watches: Annotated[Path, typer.Option(help="The watches: CSV, TSV, Parquet or JSON Lines.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The recording to write (.jsonl or .gz).")],
     items: Annotated[Path | None, typer.Option(help="The items, with creators, topics and lengths.")] = None,
-    preset: Annotated[
-        str | None, typer.Option(metavar="kuairand|movielens", help="A public data set.")
-    ] = None,
+    preset: Annotated[str | None, typer.Option(metavar="kuairand|movielens", help="A public data set.")] = None,
     columns: Annotated[
         list[str] | None, typer.Option("--map", metavar="FIELD=COLUMN", help="The column that holds a field.")
     ] = None,
@@ -50,9 +48,7 @@ def import_command(
     decimal: Annotated[str | None, _reading_option("point|comma", "The decimal mark.")] = None,
     date_order: Annotated[str | None, _reading_option("dmy|mdy", "How to read 01/02/2024.")] = None,
     date_format: Annotated[str | None, _reading_option("FORMAT", "A strptime format, or 'excel'.")] = None,
-    timezone: Annotated[
-        str | None, _reading_option("ZONE", "For times that name none. Default: UTC.")
-    ] = None,
+    timezone: Annotated[str | None, _reading_option("ZONE", "For times that name none. Default: UTC.")] = None,
 ) -> None:
     """Turn tables of watches and items into a recording."""
     from slatewise.importing import import_tables

@@ -29,15 +29,9 @@ def topics_command(broker: Broker = None, config: ConfigFile = None, overrides: 
     topics = list(ensure_topics(settings, all_topic_names(settings)).values())
     by_partition, rows = lags(settings, topics), []
     for topic in sorted(topics):
-        records, lag = zip(
-            *(sizes for p, sizes in by_partition.items() if p.topic == topic.name), strict=True
-        )
-        rows.append(
-            (topic.name, topic.partitions, f"{sum(records):,}", "" if None in lag else f"{sum(lag):,}")
-        )
-    show_table(
-        f"Topics at {settings.kafka.bootstrap_servers}", ("topic", "partitions", "records", "lag"), rows
-    )
+        records, lag = zip(*(sizes for p, sizes in by_partition.items() if p.topic == topic.name), strict=True)
+        rows.append((topic.name, topic.partitions, f"{sum(records):,}", "" if None in lag else f"{sum(lag):,}"))
+    show_table(f"Topics at {settings.kafka.bootstrap_servers}", ("topic", "partitions", "records", "lag"), rows)
 
 
 def publish_command(
@@ -59,34 +53,22 @@ def publish_command(
         done = publish(settings, recording, speed, progress)
     say(f"Published {done.items:,} items and {done.events:,} events to {settings.kafka.bootstrap_servers}.")
     if done.invalid:
-        say(
-            f"{done.invalid:,} of them are invalid, and will become dead letters: `slatewise check` says why."
-        )
+        say(f"{done.invalid:,} of them are invalid, and will become dead letters: `slatewise check` says why.")
     if done.too_large:
-        raise SlatewiseError(
-            f"these lines are past the limit of 1 MiB, and were not sent: {done.too_large[:20]}"
-        )
+        raise SlatewiseError(f"these lines are past the limit of 1 MiB, and were not sent: {done.too_large[:20]}")
 
 
 def record_command(
     output: Annotated[Path, typer.Option("--output", "-o", help="The recording to write (.jsonl or .gz).")],
-    start: Annotated[
-        str | None, typer.Option("--from", metavar="TIME", help=f"The first event time: {_TIME}.")
-    ] = None,
+    start: Annotated[str | None, typer.Option("--from", metavar="TIME", help=f"The first event time: {_TIME}.")] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Only events before this time.")] = None,
-    from_offset: Annotated[
-        int | None, typer.Option(min=0, help="The first offset, in every partition.")
-    ] = None,
+    from_offset: Annotated[int | None, typer.Option(min=0, help="The first offset, in every partition.")] = None,
     until_offset: Annotated[int | None, typer.Option(min=0, help="Only offsets below this.")] = None,
-    snapshot: Annotated[
-        Path | None, typer.Option(help="Save users' state here, and record what follows it.")
-    ] = None,
+    snapshot: Annotated[Path | None, typer.Option(help="Save users' state here, and record what follows it.")] = None,
     seconds: Annotated[
         float, typer.Option(min=0, help="Also take what arrives in this time. Ctrl-C ends it early.")
     ] = 0,
-    pseudonymise: Annotated[
-        bool, typer.Option("--pseudonymise", help="Replace users' ids with keyed hashes.")
-    ] = False,
+    pseudonymise: Annotated[bool, typer.Option("--pseudonymise", help="Replace users' ids with keyed hashes.")] = False,
     key_file: Annotated[
         Path | None, typer.Option(help="Their key, for the same names each time. Unset: a random one.")
     ] = None,
@@ -108,28 +90,18 @@ def record_command(
         raise typer.BadParameter("the file is empty", param_hint="--key-file")
     stretch = Stretch(time_ms("--from", start), time_ms("--until", until), from_offset, until_offset, seconds)
     with progress_bar("recording", None):
-        done = Recorder(settings, stretch, key).record(
-            output, snapshot, stop_on_signals() if seconds else None
-        )
+        done = Recorder(settings, stretch, key).record(output, snapshot, stop_on_signals() if seconds else None)
     say(f"Wrote {done.items:,} items and {done.events:,} events to {output}.")
     if done.invalid:
-        say(
-            f"{done.invalid:,} records were invalid. Those that fit a line are kept, unless mapped or pseudonymised."
-        )
+        say(f"{done.invalid:,} records were invalid. Those that fit a line are kept, unless mapped or pseudonymised.")
     if snapshot:
-        say(
-            f"Wrote {done.users:,} users to {snapshot}. Replay both: slatewise replay {output} --snapshot {snapshot}"
-        )
+        say(f"Wrote {done.users:,} users to {snapshot}. Replay both: slatewise replay {output} --snapshot {snapshot}")
 
 
 def tail_command(
-    dead_letters: Annotated[
-        bool, typer.Option("--dead-letters", help="Show dead letters, not slates.")
-    ] = False,
+    dead_letters: Annotated[bool, typer.Option("--dead-letters", help="Show dead letters, not slates.")] = False,
     user: Annotated[str | None, typer.Option(help="Only this user's.")] = None,
-    from_start: Annotated[
-        bool, typer.Option("--from-start", help="Begin with the oldest, not the last few.")
-    ] = False,
+    from_start: Annotated[bool, typer.Option("--from-start", help="Begin with the oldest, not the last few.")] = False,
     follow: Annotated[bool, typer.Option(help="Wait for more.")] = True,
     limit: Annotated[int | None, typer.Option("--limit", "-n", min=1, help="Stop after this many.")] = None,
     broker: Broker = None,

@@ -26,9 +26,7 @@ def _summary(manifest: "Manifest") -> str:
     if manifest.kind == "candidates":
         return f"nDCG@50 {manifest.metrics.get('next_watch', {}).get('ndcg', 0):.4f}"
     auc = manifest.metrics.get("exploration", {}).get("auc")
-    return (
-        f"AUC {auc:.3f}; " if auc else ""
-    ) + f"heads: {', '.join(manifest.details.get('served', ())) or 'none'}"
+    return (f"AUC {auc:.3f}; " if auc else "") + f"heads: {', '.join(manifest.details.get('served', ())) or 'none'}"
 
 
 @app.callback(invoke_without_command=True)
@@ -52,24 +50,11 @@ def list_command(data_dir: DataDir = None, config: ConfigFile = None, overrides:
     for kind in KINDS:
         rows = []
         for version in loader.files.versions(kind):
-            state = (
-                "refused"
-                if version in loader.refused
-                else "serving"
-                if version == loader.version(kind)
-                else ""
-            )
+            state = "refused" if version in loader.refused else "serving" if version == loader.version(kind) else ""
             try:
                 m = loader.files.manifest(kind, version)
                 rows.append(
-                    (
-                        version,
-                        state,
-                        f"{m.created:%Y-%m-%d %H:%M}",
-                        f"{m.examples:,}",
-                        f"{m.skewness:.2f}",
-                        _summary(m),
-                    )
+                    (version, state, f"{m.created:%Y-%m-%d %H:%M}", f"{m.examples:,}", f"{m.skewness:.2f}", _summary(m))
                 )
             except RefusedModelError as error:
                 rows.append((version, "refused", "", "", "", str(error)))
@@ -100,10 +85,7 @@ def pin_command(
 
 @app.command("rollback")
 def rollback_command(
-    kind: KindArgument = "intent",
-    data_dir: DataDir = None,
-    config: ConfigFile = None,
-    overrides: Overrides = None,
+    kind: KindArgument = "intent", data_dir: DataDir = None, config: ConfigFile = None, overrides: Overrides = None
 ) -> None:
     """Pin the version before the one being served."""
     from slatewise.features.errors import SlatewiseError
@@ -119,10 +101,7 @@ def rollback_command(
 
 @app.command("unpin")
 def unpin_command(
-    kind: KindArgument = "intent",
-    data_dir: DataDir = None,
-    config: ConfigFile = None,
-    overrides: Overrides = None,
+    kind: KindArgument = "intent", data_dir: DataDir = None, config: ConfigFile = None, overrides: Overrides = None
 ) -> None:
     """Go back to serving the newest version."""
     from slatewise.terminal import say

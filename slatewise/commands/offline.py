@@ -21,15 +21,12 @@ def replay_command(
     recording: Recording,
     data_dir: Annotated[
         Path | None,
-        typer.Option(
-            help="Keep the results here, and in the configured stores. Unset: a new temporary folder."
-        ),
+        typer.Option(help="Keep the results here, and in the configured stores. Unset: a new temporary folder."),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Write the slates to this file.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if any record is bad.")] = False,
     until: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="Backfill the configured stores with the events up to this time."),
+        str | None, typer.Option(metavar="TIME", help="Backfill the configured stores with the events up to this time.")
     ] = None,
     slates: Annotated[bool, typer.Option(help="Build slates after watches.")] = True,
     snapshot: Annotated[
@@ -61,9 +58,7 @@ def replay_command(
     configured, until_ms = settings_from(config, overrides, data_dir), time_ms("--until", until)
     # A settings file may describe production, which a replay must not write to by accident.
     names_folder = (
-        data_dir
-        or os.environ.get("SLATEWISE_DATA_DIR")
-        or any(o.startswith("data_dir=") for o in overrides or ())
+        data_dir or os.environ.get("SLATEWISE_DATA_DIR") or any(o.startswith("data_dir=") for o in overrides or ())
     )
     scratch = None if names_folder or until else Path(mkdtemp(prefix="slatewise-"))
     settings = replay_settings(configured, scratch, slates=slates, snapshot=snapshot, models=models or ())
@@ -73,27 +68,23 @@ def replay_command(
     with (
         write_lines(out) if out else nullcontext() as file,
         progress_bar("replaying", size_of(recording)) as progress,
-    ):
-        with Replay(
+        Replay(
             settings,
             file and (lambda result: file.writelines(s.value + b"\n" for s in result.slates)),
             until_ms=until_ms,
-        ) as replay:
-            warm_up(replay.engine)
-            if snapshot:
-                restore_snapshot(snapshot, replay.pipeline)
-            replay.play_file(recording, progress)
+        ) as replay,
+    ):
+        warm_up(replay.engine)
+        if snapshot:
+            restore_snapshot(snapshot, replay.pipeline)
+        replay.play_file(recording, progress)
     finish_replay(replay.summary, settings.data_dir, strict)
 
 
 def inspect_command(
     user: Annotated[str, typer.Argument(help="The user's id.")],
-    at: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Ask for the slate at this time, not now.")
-    ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print the features and the slate as JSON.")
-    ] = False,
+    at: Annotated[str | None, typer.Option(metavar="TIME", help="Ask for the slate at this time, not now.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the features and the slate as JSON.")] = False,
     data_dir: DataDir = None,
     broker: Broker = None,
     config: ConfigFile = None,
@@ -112,13 +103,9 @@ def inspect_command(
 def evaluate_command(
     recording: Recording,
     json: Annotated[Path | None, typer.Option(help="Write every figure to this file.")] = None,
-    html: Annotated[
-        Path | None, typer.Option(help="Write a self-contained report page to this file.")
-    ] = None,
+    html: Annotated[Path | None, typer.Option(help="Write a self-contained report page to this file.")] = None,
     samples: Annotated[int, typer.Option(min=100, help="About how many slates to judge.")] = 30_000,
-    sources: Annotated[
-        bool, typer.Option(help="Also compare candidate sources, which takes most of the time.")
-    ] = True,
+    sources: Annotated[bool, typer.Option(help="Also compare candidate sources, which takes most of the time.")] = True,
     config: ConfigFile = None,
     overrides: Overrides = None,
 ) -> None:

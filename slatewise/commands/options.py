@@ -16,19 +16,13 @@ ConfigFile = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="One setting, such as slates.gamma=0.", rich_help_panel=_PANEL
-    ),
+    typer.Option("--set", metavar="KEY=VALUE", help="One setting, such as slates.gamma=0.", rich_help_panel=_PANEL),
 ]
 DataDir = Annotated[Path | None, typer.Option(help="The setting data_dir.", rich_help_panel=_PANEL)]
 Broker = Annotated[
     str | None,
     typer.Option(
-        "--broker",
-        "-b",
-        metavar="HOST:PORT",
-        help="The setting kafka.bootstrap_servers.",
-        rich_help_panel=_PANEL,
+        "--broker", "-b", metavar="HOST:PORT", help="The setting kafka.bootstrap_servers.", rich_help_panel=_PANEL
     ),
 ]
 Recording = Annotated[Path, typer.Argument(help="Messages as JSON Lines, plain or .gz.")]

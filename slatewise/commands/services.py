@@ -34,10 +34,7 @@ def trainer_command(
     with ending_process():
         trainings = run_trainer(settings, once)
         if once:
-            say(
-                "\n".join(map(str, trainings))
-                or "Nothing to train on: no watch was logged since the last training."
-            )
+            say("\n".join(map(str, trainings)) or "Nothing to train on: no watch was logged since the last training.")
 
 
 def up_command(
@@ -48,7 +45,5 @@ def up_command(
 
     settings = settings_from(config, overrides, data_dir, broker)
     named = {"--data-dir": data_dir, "--broker": broker, "--config": config}
-    arguments = [f"{flag}={value}" for flag, value in named.items() if value] + [
-        f"--set={o}" for o in overrides or ()
-    ]
+    arguments = [f"{flag}={value}" for flag, value in named.items() if value] + [f"--set={o}" for o in overrides or ()]
     raise typer.Exit(supervise(settings, arguments))

@@ -7,10 +7,10 @@ import numpy as np
 from slatewise.features.catalog import UNKNOWN, Catalog, ranges
 from slatewise.features.compiled import Array
 from slatewise.features.keys import look_up
-from slatewise.features.messages import Request
 from slatewise.features.moments import Moments
 from slatewise.models.ease import Ease
 from slatewise.models.interactions import indicator
+from slatewise.models.orders import Wish
 from slatewise.models.served_candidates import to_interactions
 
 CANDIDATES = 100
@@ -40,7 +40,7 @@ class Ranker:
             kept = np.sort(np.argsort(-popularity, kind="stable")[:_EASE_ITEMS])
         self._keys, self._popularity = keys[kept], (popularity[kept] / popularity.max()).astype(np.float32)
 
-    def requests(self, moments: Moments) -> list[Request]:
+    def requests(self, moments: Moments) -> list[Wish]:
         """For each moment, a request with the best candidates that are not in its history."""
         begins, ends = moments.history_spans.T
         history = look_up(self._keys, moments.history_keys[ranges(begins, ends - begins)])
@@ -50,15 +50,13 @@ class Ranker:
         if self._weights is not None:
             scores = np.maximum(watched @ self._weights, 0) + _POPULARITY_WEIGHT * scores
         rows = self._catalog.rows_of(self._keys)
-        scores[watched.nonzero()] = scores[
-            :, (rows == UNKNOWN) | self._catalog.arrays.items["deleted"][rows]
-        ] = -1
+        scores[watched.nonzero()] = scores[:, (rows == UNKNOWN) | self._catalog.arrays.items["deleted"][rows]] = -1
         best = np.argpartition(-scores, min(CANDIDATES, len(rows)) - 1, axis=1)[:, :CANDIDATES]
         requests = []
         for found, values in zip(best, np.take_along_axis(scores, best, axis=1), strict=True):
             order = np.lexsort((found, -values))[: np.count_nonzero(values >= 0)]
             item_ids = [self._catalog.ids[row] for row in rows[found[order]].tolist()]
-            requests.append(Request.model_construct(item_ids=item_ids, scores=values[order].tolist()))  # type: ignore[call-arg]
+            requests.append(Wish.of(item_ids, values[order].tolist()))
         return requests
 
 

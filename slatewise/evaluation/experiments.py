@@ -29,35 +29,23 @@ class Outcomes:
         ):
             user_id = result.batch.user_ids[user]
             if watches + skips:
-                self._users[user_id] = (
-                    watches / (watches + skips),
-                    age_s >= _RETURN_S,
-                    entropy if topics else np.nan,
-                )
+                self._users[user_id] = (watches / (watches + skips), age_s >= _RETURN_S, entropy if topics else np.nan)
             else:
                 self._users.pop(user_id, None)
 
     def judge(self) -> list[VariantResult]:
         if not self._users:
             return []
-        values, variants = (
-            np.array(list(self._users.values())),
-            np.array(self._experiment.assign(list(self._users))),
-        )
+        values, variants = (np.array(list(self._users.values())), np.array(self._experiment.assign(list(self._users))))
         names = [str(name) for name in self._experiment.names]
-        draws = {
-            name: resampled_means(values[variants == number], seed=number)
-            for number, name in enumerate(names)
-        }
+        draws = {name: resampled_means(values[variants == number], seed=number) for number, name in enumerate(names)}
         reference = "control" if "control" in draws else names[0]
         return [
             VariantResult(
                 name=name,
                 users=np.count_nonzero(variants == names.index(name)),
                 measures=dict(zip(MEASURES, map(Estimate.of, draws[name].T), strict=True)),
-                differences=dict(
-                    zip(MEASURES, map(Estimate.of, (draws[name] - draws[reference]).T), strict=True)
-                ),
+                differences=dict(zip(MEASURES, map(Estimate.of, (draws[name] - draws[reference]).T), strict=True)),
             )
             for name in sorted(names, key=lambda name: name != reference)
         ]

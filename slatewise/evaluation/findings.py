@@ -45,31 +45,24 @@ def _scores(trial: Trial, name: str, watches: Columns, catalog: Catalog) -> Scor
     return scores
 
 
-def make_report(
-    name: str, settings: Settings, replay: Replay, seen: Observations, was_sorted: bool
-) -> Report:
+def make_report(name: str, settings: Settings, replay: Replay, seen: Observations, was_sorted: bool) -> Report:
     catalog, ranker, ours = replay.engine.catalog, Method(RANKER), Method(OURS)
     earlier, test = (
         _scores(seen.validation, "validation", seen.watches, catalog),
         _scores(seen.test, "test", seen.watches, catalog),
     )
     validation = earlier.table("Choosing gamma, on the validation slice", [ranker, *earlier.frontier(OURS)])
-    gamma = max(
-        row.setting or 0 for row in validation.rows if row.ndcg.value >= validation.rows[0].ndcg.value
-    )
+    gamma = max(row.setting or 0 for row in validation.rows if row.ndcg.value >= validation.rows[0].ndcg.value)
     on_frontiers = [method for method in test.measures if method.setting is not None]
     means = test.draws([ours, *on_frontiers])
     rival_names = dict.fromkeys(method.name for method in on_frontiers if method.name != OURS)
     # Each rival is shown where it is as diverse as we are, or as near as it comes.
     nearest = [
-        min(test.frontier(rival), key=lambda m: abs(means[m][0, ILD] - means[ours][0, ILD]))
-        for rival in rival_names
+        min(test.frontier(rival), key=lambda m: abs(means[m][0, ILD] - means[ours][0, ILD])) for rival in rival_names
     ]
     recommended = [Method(OURS, gamma)] if gamma not in (0, settings.slates.gamma) else []
     comparison = test.table("On the test slice", [ranker, *nearest, ours, *recommended])
-    promoted = [
-        trained for trained in replay.summary.trainings if trained.version and trained.kind == "intent"
-    ]
+    promoted = [trained for trained in replay.summary.trainings if trained.version and trained.kind == "intent"]
     notes = {
         "MMR and DPP are left out: install the `baselines` extra.": not baselines.HAS_PYVERSITY,
         "No intent model was promoted, so the priors are smoothed counts.": not promoted,
@@ -90,9 +83,7 @@ def make_report(
         comparison=comparison,
         lead=test.lead(),
         frontiers=test.table("Frontiers", [ranker, ours, *on_frontiers]),
-        ablation=test.table(
-            "What each part adds", [ours, *(method for method in test.measures if method.is_ablation)]
-        ),
+        ablation=test.table("What each part adds", [ours, *(method for method in test.measures if method.is_ablation)]),
         by_diversity=by_diversity(test),
         sources=_sources(seen, catalog),
         families=seen.predictions.judge(),
@@ -104,9 +95,7 @@ def make_report(
 
 def by_diversity(scores: Scores, ours: Method = Method(OURS)) -> list[Table]:  # noqa: B008
     """Users with a long history, in thirds by the percentile of their diversity score."""
-    rows = np.flatnonzero(
-        (scores.moments["sample_size"] >= _LONG_HISTORY) & ~np.isnan(scores.moments["percentile"])
-    )
+    rows = np.flatnonzero((scores.moments["sample_size"] >= _LONG_HISTORY) & ~np.isnan(scores.moments["percentile"]))
     users = scores.moments["user"][rows]
     if len(distinct := np.unique(users)) < len(_THIRDS):
         return []
@@ -124,10 +113,7 @@ def _sources(seen: Observations, catalog: Catalog) -> list[Table]:
         [trials.EASE, trials.POPULAR, trials.CATALOG, trials.BUILT_IN_ORDER, trials.BUILT_IN],
         scores.moments["unseen"],
     )
-    groups = {
-        "Candidate sources": np.ones_like(unseen),
-        "Candidate sources, for users unseen in training": unseen,
-    }
+    groups = {"Candidate sources": np.ones_like(unseen), "Candidate sources, for users unseen in training": unseen}
     return [scores.table(title, methods, rows) for title, rows in groups.items() if rows.any()]
 
 
@@ -135,9 +121,7 @@ def _examples(scores: Scores, watches: Columns, catalog: Catalog) -> list[Exampl
     """Typical ones, not the best: users around the median gain in diversity."""
     before, after = scores.slates[Method(RANKER)], scores.slates[Method(OURS)]
     gains = np.nan_to_num(scores.measures[Method(OURS)][:, ILD] - scores.measures[Method(RANKER)][:, ILD])
-    seasoned = np.flatnonzero(
-        scores.moments["sample_size"] >= min(_RECENT_SHOWN, scores.moments["sample_size"].max())
-    )
+    seasoned = np.flatnonzero(scores.moments["sample_size"] >= min(_RECENT_SHOWN, scores.moments["sample_size"].max()))
     rows = seasoned[np.unique(scores.moments["user"][seasoned], return_index=True)[1]]
     rows = rows[np.argsort(np.abs(gains[rows] - np.median(gains[rows])), kind="stable")[:_EXAMPLES]]
     recent = watches_around(
@@ -158,15 +142,10 @@ def _shown(keys: Array, wanted: Array, catalog: Catalog) -> list[ShownItem]:
     keys, items = keys[keys != NO_KEY], []
     for key, row in zip(keys, catalog.rows_of(keys), strict=True):
         item_id = "(not in the catalogue)" if row == UNKNOWN else catalog.ids[row]
-        topics = [
-            catalog.intent_names[intent] for intent in catalog.tags_of(np.array([row]), TOPIC)[1]["intent"]
-        ]
+        topics = [catalog.intent_names[intent] for intent in catalog.tags_of(np.array([row]), TOPIC)[1]["intent"]]
         items.append(
             ShownItem(
-                item_id=item_id,
-                title=catalog.titles.get(item_id, item_id),
-                topics=topics,
-                was_watched=key in wanted,
+                item_id=item_id, title=catalog.titles.get(item_id, item_id), topics=topics, was_watched=key in wanted
             )
         )
     return items

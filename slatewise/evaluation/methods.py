@@ -41,14 +41,11 @@ def recipes(slates: SlatesConfig, families: Sequence[str], *, all_of_them: bool)
     for family in ("exploration", "topic"):
         weights = dict.fromkeys(families, 0) | {family: 1}
         found |= {
-            Method(f"{PAPER}: {family}", gamma): changed(paper, gamma=gamma, weights=weights)
-            for gamma in GAMMAS[2::2]
+            Method(f"{PAPER}: {family}", gamma): changed(paper, gamma=gamma, weights=weights) for gamma in GAMMAS[2::2]
         }
     for family in families:
         if ours.gamma_of(family):
-            found[Method(f"without {family}", is_ablation=True)] = changed(
-                ours, weights=ours.weights | {family: 0}
-            )
+            found[Method(f"without {family}", is_ablation=True)] = changed(ours, weights=ours.weights | {family: 0})
     return found | {
         Method("counts in place of the model", is_ablation=True): Recipe(ours, uses_model=False),
         Method("without the per-user factor", is_ablation=True): changed(ours, personal=0),

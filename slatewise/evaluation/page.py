@@ -30,9 +30,7 @@ class Axis(NamedTuple):
         rough = max(high - low, 1e-3) / wanted_ticks
         unit = 10 ** math.floor(math.log10(rough))
         step = next(unit * multiple for multiple in (1, 2, 5, 10) if unit * multiple >= rough)
-        return cls(
-            label, [round(n * step, 9) for n in range(math.floor(low / step), math.floor(high / step) + 2)]
-        )
+        return cls(label, [round(n * step, 9) for n in range(math.floor(low / step), math.floor(high / step) + 2)])
 
     def share(self, value: float) -> float:
         return (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
@@ -70,31 +68,21 @@ def _calibration_charts(report: Report) -> list[Chart]:
     for quality in report.families:
         axis = Axis.around("predicted", [value for pair in quality.calibration for value in pair], 3)
         points = [(x, y, f"predicted {x:.3f}, seen {y:.3f}") for x, y in quality.calibration]
-        charts.append(
-            Chart(quality.family, axis, axis._replace(label="seen"), [Series(quality.family, points)], [])
-        )
+        charts.append(Chart(quality.family, axis, axis._replace(label="seen"), [Series(quality.family, points)], []))
     return charts
 
 
 def render_page(report: Report) -> str:
-    environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
     return template.render(
-        report=report,
-        words=wording,
-        frontier=_frontier_chart(report),
-        calibrations=_calibration_charts(report),
+        report=report, words=wording, frontier=_frontier_chart(report), calibrations=_calibration_charts(report)
     )
 
 
 def write_report(report: Report, json: Path | None, html: Path | None) -> None:
-    for path, render in (
-        (json, lambda: report.model_dump_json(indent=1)),
-        (html, lambda: render_page(report)),
-    ):
+    for path, text in ((json, report.model_dump_json(indent=1)), (html, render_page(report))):
         if path:
             with write_lines(path) as file:
-                file.write(render().encode() + b"\n")
+                file.write(text.encode() + b"\n")
             say(f"Wrote {path}")

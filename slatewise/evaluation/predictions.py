@@ -25,28 +25,20 @@ class Predictions:
         if self._count > _MOST_WATCHES or not len(events):
             return
         self._count += len(events)
-        moments, heads, model = (
-            result.moments.take(events),
-            result.reranked.heads,
-            self._engine.serving.intent,
-        )
+        moments, heads, model = (result.moments.take(events), result.reranked.heads, self._engine.serving.intent)
         tops = result.reranked.tops.take(events, axis=0)
         self._watches.add(
             place=result.batch.user_keys[events] + moments.profiles["lifetime_watches"].astype(np.int64),
             explore=heads.explore[events],
             mixtures=heads.mixtures[events].astype(np.float32),
-            top_keys=np.where(
-                tops["intent"] >= 0, self._engine.catalog.arrays.intents["key"][tops["intent"]], NO_KEY
-            ),
+            top_keys=np.where(tops["intent"] >= 0, self._engine.catalog.arrays.intents["key"][tops["intent"]], NO_KEY),
             top_priors=tops["probability"].astype(np.float32),
             repeat_slow=moments.profiles["repeat_slow"],
             evidence=moments.evidence,
             explored=moments.explored,
             label_keys=moments.label_keys,
             label_shares=moments.label_shares,
-            popularity=model.popularity.shares(moments.label_keys)
-            if model
-            else np.zeros(moments.label_keys.shape),
+            popularity=model.popularity.shares(moments.label_keys) if model else np.zeros(moments.label_keys.shape),
         )
 
     def judge(self) -> list[FamilyQuality]:
@@ -56,11 +48,7 @@ class Predictions:
         places, first = np.unique(column("place"), return_index=True)
         found = look_up(places, column("place") + 1)
         rows, labels = np.flatnonzero(found >= 0), first[found[found >= 0]]
-        explored, keys, evidence = (
-            column("explored")[labels],
-            column("label_keys")[labels],
-            column("evidence")[rows],
-        )
+        explored, keys, evidence = (column("explored")[labels], column("label_keys")[labels], column("evidence")[rows])
         labelled = labelled_families(keys, explored)
         examples = Examples(
             np.empty(0), evidence, explored, keys, column("label_shares")[labels], labelled, labels, rows

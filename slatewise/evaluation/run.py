@@ -10,7 +10,7 @@ from slatewise.evaluation import trials
 from slatewise.evaluation.baselines import Ranker
 from slatewise.evaluation.experiments import Outcomes
 from slatewise.evaluation.findings import Observations, make_report
-from slatewise.evaluation.methods import recipes
+from slatewise.evaluation.methods import Method, recipes
 from slatewise.evaluation.predictions import Predictions
 from slatewise.evaluation.report import Report
 from slatewise.evaluation.timeline import Timeline
@@ -45,12 +45,8 @@ class Evaluation:
         self._timeline = Timeline(recording, recording_decoder(settings))
         if self._timeline.watches < _LEAST_WATCHES:
             found = self._timeline.watches
-            raise SlatewiseError(
-                f"{recording} has {found} valid watches, and an evaluation needs {_LEAST_WATCHES}"
-            )
-        self._trains_candidates = (
-            compare_sources and settings.training.enabled and settings.training.candidates.enabled
-        )
+            raise SlatewiseError(f"{recording} has {found} valid watches, and an evaluation needs {_LEAST_WATCHES}")
+        self._trains_candidates = compare_sources and settings.training.enabled and settings.training.candidates.enabled
         self._compares_sources = compare_sources
         self._replay = Replay(
             make_settings(settings, {"training.candidates.enabled": False}), self._observe, store=store
@@ -61,7 +57,7 @@ class Evaluation:
             for stage in (_VALIDATION, _TEST)
         }
         self._stage = _WARM_UP
-        self._rankers: dict[trials.Method, Ranker] = {}
+        self._rankers: dict[Method, Ranker] = {}
         self.seen = Observations(
             uses_requests=self._timeline.ranked_requests >= _LEAST_REQUESTS,
             watches=Columns(),
@@ -96,17 +92,13 @@ class Evaluation:
         if judges_sources and self._trains_candidates:
             self._replay.train("candidates")
 
-    def _fit_ranker(self, method: trials.Method, personal: bool) -> None:
+    def _fit_ranker(self, method: Method, personal: bool) -> None:
         watches, catalog = self.seen.watches, self._replay.engine.catalog
         if not len(catalog):
             raise SlatewiseError("the recording has no items before its events: import it with --items")
         if not watches or not len(watches.joined("item")):
-            raise SlatewiseError(
-                "the first half of the recording has no consumed watch: is watch_s in seconds?"
-            )
-        self._rankers[method] = Ranker(
-            watches.joined("user"), watches.joined("item"), catalog, personal=personal
-        )
+            raise SlatewiseError("the first half of the recording has no consumed watch: is watch_s in seconds?")
+        self._rankers[method] = Ranker(watches.joined("user"), watches.joined("item"), catalog, personal=personal)
 
     def _rate(self, moments: float) -> float:
         """The share of this slice's moments to judge, if the whole recording has that many."""
@@ -157,6 +149,4 @@ def evaluate(
     """`progress` is told a percentage."""
     with TemporaryDirectory(prefix="slatewise-") as folder:
         settings = evaluation_settings(settings, Path(folder))
-        return Evaluation(recording, settings, make_memory_store(settings), samples, compare_sources).run(
-            progress
-        )
+        return Evaluation(recording, settings, make_memory_store(settings), samples, compare_sources).run(progress)

@@ -56,9 +56,7 @@ class Scores:
         self.wanted = wanted[judged]
         self.moments = {name: trial.moments.joined(name)[judged] for name in list(trial.moments)}
         self.slates = {
-            method: trial.slates.joined(method)[judged]
-            for method in list(trial.slates)
-            if isinstance(method, Method)
+            method: trial.slates.joined(method)[judged] for method in list(trial.slates) if isinstance(method, Method)
         }
         self.measures = (
             {method: _measure(keys, self.wanted, catalog) for method, keys in self.slates.items()}
@@ -89,24 +87,20 @@ class Scores:
                     ndcg=ndcg,
                     ild=ild,
                     topics_missed=missed,
-                    coverage=shown / max(live, 1),
+                    coverage=shown / max(int(live), 1),
                     ndcg_change=ndcg_change,
                     ild_change=ild_change,
                     topics_missed_change=missed_change,
                 )
             )
-        return Table(
-            title=title, reference=methods[0].name, users=len(np.unique(users)), slates=len(users), rows=lines
-        )
+        return Table(title=title, reference=methods[0].name, users=len(np.unique(users)), slates=len(users), rows=lines)
 
     def frontier(self, name: str) -> list[Method]:
         return [method for method in self.measures if method.name == name and method.setting is not None]
 
     def lead(self, ours: Method = Method(OURS)) -> Lead | None:  # noqa: B008
         frontiers = {
-            name: [Method(RANKER), *self.frontier(name)]
-            for name in baselines.TRADE_OFFS
-            if self.frontier(name)
+            name: [Method(RANKER), *self.frontier(name)] for name in baselines.TRADE_OFFS if self.frontier(name)
         }
         draws = self.draws([ours, *(method for methods in frontiers.values() for method in methods)])
         if not frontiers or np.isnan(draws[ours][0, ILD]):
@@ -117,9 +111,7 @@ class Scores:
             rival=rival,
             rival_ndcg=rivals[:, 0].max(),
             gain=Estimate.of(ratio(draws[ours][:, NDCG], rivals.max(axis=0)) - 1),
-            within_frontier=bool(
-                draws[ours][0, ILD] <= max(draws[method][0, ILD] for method in frontiers[rival])
-            ),
+            within_frontier=bool(draws[ours][0, ILD] <= max(draws[method][0, ILD] for method in frontiers[rival])),
         )
 
 

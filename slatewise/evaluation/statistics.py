@@ -42,11 +42,7 @@ def user_means(users: Array, values: Array) -> Array:
 
 def resampled_means(values: Array, seed: int = 0) -> Array:
     """f[1 + resamples, columns] from f[users, columns], passing over NaN."""
-    rng, known, filled = (
-        np.random.default_rng(seed),
-        (~np.isnan(values)).astype(np.float64),
-        np.nan_to_num(values),
-    )
+    rng, known, filled = (np.random.default_rng(seed), (~np.isnan(values)).astype(np.float64), np.nan_to_num(values))
     draws = [ratio(filled.sum(axis=0), known.sum(axis=0))[None]]
     for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE):
         picks = rng.integers(max(len(values), 1), size=(_RESAMPLES_AT_ONCE, len(values)))

@@ -45,9 +45,7 @@ class Timeline:
     def batches(self, cuts: list[float]) -> Iterator[tuple[float, list[int], list[bytes]]]:
         """Yield (the share of the events before, numbers, lines). A batch begins at each share in `cuts`."""
         wanted = np.searchsorted(self._events_before, np.ceil(np.array(cuts) * self.events))
-        starts = np.union1d(
-            np.arange(0, len(self._order), _LINES_AT_ONCE), wanted[wanted < len(self._order)]
-        ).tolist()
+        starts = np.union1d(np.arange(0, len(self._order), _LINES_AT_ONCE), wanted[wanted < len(self._order)]).tolist()
         lines = (line for _, batch in read_lines(self._path) for line in batch)
         if not self.was_sorted:
             held = list(lines)

@@ -11,23 +11,16 @@ from slatewise.features.catalog import UNKNOWN
 from slatewise.features.compiled import Array
 from slatewise.features.events import CONSUMED, REQUESTED
 from slatewise.features.keys import NO_KEY
-from slatewise.features.messages import Request
 from slatewise.features.moments import Moments
 from slatewise.models.gathering import FROM_CATALOG
-from slatewise.models.orders import Orders, Variants
+from slatewise.models.orders import NO_WISH, Orders, Variants, Wish
 from slatewise.models.priors import heads_from_counts
 from slatewise.models.reranker import Reranked
 from slatewise.workers.engine import Engine, Result
 
 BUILT_IN, BUILT_IN_ORDER, CATALOG, EASE, POPULAR = (
     Method(name)
-    for name in (
-        "Built-in slates",
-        "Built-in, not diversified",
-        "Catalogue alone",
-        "EASE",
-        "Recent popularity",
-    )
+    for name in ("Built-in slates", "Built-in, not diversified", "Catalogue alone", "EASE", "Recent popularity")
 )
 
 
@@ -75,12 +68,7 @@ def sample(result: Result, outcome: int, rate: float) -> Array:
 
 
 def _rerank(
-    engine: Engine,
-    moments: Moments,
-    users: Array,
-    variants: Variants,
-    requests: list[Request | None],
-    source: int,
+    engine: Engine, moments: Moments, users: Array, variants: Variants, requests: list[Wish], source: int
 ) -> Reranked:
     orders = Orders(variants, source)
     for event, (request, seed) in enumerate(
@@ -90,13 +78,13 @@ def _rerank(
     return Reranked(engine.catalog, engine.serving, moments, engine.serving.predict(moments), users, orders)
 
 
-def own_requests(result: Result, rate: float) -> tuple[Array, list[Request]]:
+def own_requests(result: Result, rate: float) -> tuple[Array, list[Wish]]:
     """A sample of the requests that bring candidates."""
     chosen = set(sample(result, REQUESTED, rate).tolist())
     found = {
-        question.event: question.message.model_copy(update={"size": SIZE, "pins": None})
+        question.event: question.wish._replace(size=SIZE, pins=None)
         for question in result.batch.questions
-        if question.event in chosen and isinstance(question.message, Request) and question.message.item_ids
+        if question.event in chosen and question.wish.candidates
     }
     return np.array(list(found), np.int64), list(found.values())
 
@@ -106,16 +94,14 @@ def compare_orders(
     engine: Engine,
     result: Result,
     events: Array,
-    requests: list[Request],
+    requests: list[Wish],
     recipes: dict[Method, Recipe],
     rivals: bool,
 ) -> None:
     """Every method orders the same candidates."""
     moments, catalog = trial.note(result, events), engine.catalog
     variants = Variants([recipe.config for recipe in recipes.values()], catalog.families)
-    reranked = _rerank(
-        engine, moments, result.batch.user_keys[events], variants, list(requests), FROM_CATALOG
-    )
+    reranked = _rerank(engine, moments, result.batch.user_keys[events], variants, requests, FROM_CATALOG)
     if rivals and baselines.HAS_PYVERSITY:
         _run_rivals(trial, engine, reranked)
     model, counts = reranked.heads, heads_from_counts(moments.profiles["repeat_slow"], moments.evidence)
@@ -125,18 +111,13 @@ def compare_orders(
 
 
 def _run_rivals(trial: Trial, engine: Engine, reranked: Reranked) -> None:
-    methods = [
-        Method(name, setting) for name, settings in baselines.TRADE_OFFS.items() for setting in settings
-    ]
+    methods = [Method(name, setting) for name, settings in baselines.TRADE_OFFS.items() for setting in settings]
     slates = np.full((len(methods), len(reranked.jobs), SIZE), NO_KEY)
     for job in range(len(reranked.jobs)):
         # The workspace has the candidates that were left after filtering, and their relevance.
         work = reranked.redo(job)
         rows, relevance = work.gathered.rows[: work.counts[0]], work.scratch.now.relevance[: work.counts[0]]
-        keys, vectors = (
-            reranked.named_keys[work.gathered.origins[: len(rows)]],
-            engine.catalog.topic_shares(rows),
-        )
+        keys, vectors = (reranked.named_keys[work.gathered.origins[: len(rows)]], engine.catalog.topic_shares(rows))
         for slate, method in zip(slates[:, job], methods, strict=True):
             chosen = baselines.diversified(method.name, method.setting or 0, vectors, relevance, SIZE)
             slate[: len(chosen)] = keys[chosen]
@@ -155,28 +136,22 @@ def compare_sources(
     """What a user with no ranker gets after a watch, beside what simple rankers would give."""
     moments, users, serving = trial.note(result, events), result.batch.user_keys[events], engine.serving
     unseen = (
-        serving.user_numbers(moments.profiles, users) == UNKNOWN
-        if serving.candidates
-        else np.ones(len(users), bool)
+        serving.user_numbers(moments.profiles, users) == UNKNOWN if serving.candidates else np.ones(len(users), bool)
     )
     trial.moments.add(unseen=unseen)
     ours = recipes[Method(OURS)].config
     plain = Variants(
-        [ours.model_copy(update={"gamma": 0, "fresh_share": 0, "scores": "relative"})],
-        engine.catalog.families,
+        [ours.model_copy(update={"gamma": 0, "fresh_share": 0, "scores": "relative"})], engine.catalog.families
     )
-    full, no_requests = Variants([ours], engine.catalog.families), [None] * len(events)
+    full, no_requests = Variants([ours], engine.catalog.families), [NO_WISH] * len(events)
     for method, variants, source in (
         (BUILT_IN, full, serving.built_in_source),
         (BUILT_IN_ORDER, plain, serving.built_in_source),
         (CATALOG, full, FROM_CATALOG),
     ):
-        trial.add(method, _rerank(engine, moments, users, variants, list(no_requests), source).item_keys())
+        trial.add(method, _rerank(engine, moments, users, variants, no_requests, source).item_keys())
     for method, ranker in rankers.items():
-        trial.add(
-            method,
-            _rerank(engine, moments, users, plain, list(ranker.requests(moments)), FROM_CATALOG).item_keys(),
-        )
+        trial.add(method, _rerank(engine, moments, users, plain, ranker.requests(moments), FROM_CATALOG).item_keys())
 
 
 def note_watches(watches: Columns, result: Result) -> None:

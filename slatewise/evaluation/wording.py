@@ -1,6 +1,7 @@
 """A report's figures as text, the same in the terminal and on the page."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from slatewise.evaluation.experiments import MEASURES
@@ -12,7 +13,7 @@ from slatewise.evaluation.statistics import Estimate
 class Grid(NamedTuple):
     title: str
     header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
 
 
 def number(value: float, form: str = ".3f") -> str:
@@ -20,11 +21,7 @@ def number(value: float, form: str = ".3f") -> str:
 
 
 def interval(estimate: Estimate, form: str = "+.1%") -> str:
-    bounds = (
-        f" ({number(estimate.low, form)} to {number(estimate.high, form)})"
-        if math.isfinite(estimate.low)
-        else ""
-    )
+    bounds = f" ({number(estimate.low, form)} to {number(estimate.high, form)})" if math.isfinite(estimate.low) else ""
     return number(estimate.value, form) + bounds
 
 
@@ -68,18 +65,12 @@ def variants_grid(report: Report) -> Grid:
     rows = []
     for place, variant in enumerate(report.variants):
         rows.append(
-            (
-                variant.name,
-                f"{variant.users:,}",
-                *(interval(variant.measures[name], ".3f") for name in MEASURES),
-            )
+            (variant.name, f"{variant.users:,}", *(interval(variant.measures[name], ".3f") for name in MEASURES))
         )
         if place:
             differences = (interval(variant.differences[name], "+.3f") for name in MEASURES)
             rows.append((f"  less {report.variants[0].name}", "", *differences))
-    return Grid(
-        "Experiment variants", ("variant", "users", *(name.replace("_", " ") for name in MEASURES)), rows
-    )
+    return Grid("Experiment variants", ("variant", "users", *(name.replace("_", " ") for name in MEASURES)), rows)
 
 
 def ours_row(report: Report) -> Row:
@@ -97,14 +88,8 @@ def summary(report: Report) -> list[str]:
         f"ILD {interval(ours.ild_change)}, wanted topics missed {interval(ours.topics_missed_change)}.",
     ]
     if lead := report.lead:
-        where = (
-            "at the same ILD"
-            if lead.within_frontier
-            else "at its most diverse, which is less diverse than ours"
-        )
-        lines.append(
-            f"Against {lead.rival}, the better of MMR and DPP, {where}: nDCG@10 {interval(lead.gain)}."
-        )
+        where = "at the same ILD" if lead.within_frontier else "at its most diverse, which is less diverse than ours"
+        lines.append(f"Against {lead.rival}, the better of MMR and DPP, {where}: nDCG@10 {interval(lead.gain)}.")
     lines.append(
         f"Recommended slates.gamma: {report.recommended_gamma:g}, the highest that lost no nDCG on the validation slice."
     )

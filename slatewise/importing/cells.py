@@ -109,11 +109,7 @@ def _read_topics(no_topics: str | None, cell: Any) -> Any:
 
 
 def make_reader(
-    field: str,
-    unit: str | None,
-    options: ImportOptions,
-    semicolons: bool,
-    column: Callable[[], Iterable[Any]],
+    field: str, unit: str | None, options: ImportOptions, semicolons: bool, column: Callable[[], Iterable[Any]]
 ) -> Converter:
     """`column` reads all of the field's cells afresh."""
     if field in UNITS_BY_FIELD:

@@ -33,15 +33,11 @@ class DelimitedTable:
             self._delimiter = delimiter or ","
             self.columns = [name.strip() for name in next(self._reader())]
         except csv.Error as error:
-            raise SlatewiseError(
-                f"cannot read the header of {self.path} ({error}): give --delimiter"
-            ) from None
+            raise SlatewiseError(f"cannot read the header of {self.path} ({error}): give --delimiter") from None
         while self.columns and not self.columns[-1]:
             self.columns.pop()
         self.semicolons = self._delimiter == ";"
-        self.description = (
-            f"{text.encoding} text split on {self._delimiter!r}, header on line {self._lines_above + 1}"
-        )
+        self.description = f"{text.encoding} text split on {self._delimiter!r}, header on line {self._lines_above + 1}"
 
     def _reader(self) -> Any:
         lines = islice(self._text.lines(), self._lines_above, None)
@@ -59,9 +55,7 @@ class DelimitedTable:
                 return
             except csv.Error as error:
                 if self._lines_above + reader.line_num > line:  # it has swallowed the rows below it
-                    raise SlatewiseError(
-                        f"{self.path}, line {line}: a quote is left open ({error})"
-                    ) from None
+                    raise SlatewiseError(f"{self.path}, line {line}: a quote is left open ({error})") from None
                 yield line, f"cannot split the row: {error}"
                 continue
             if not (cells and cells[0].strip()) and not "".join(cells).strip():

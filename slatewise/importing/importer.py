@@ -118,9 +118,7 @@ def _check_flags(layouts: list[Layout], options: ImportOptions) -> None:
             if not meant:
                 raise SlatewiseError(f"{flag} {name}={value} needs --items")
             if flag != "--map" and not any(field in each.columns for field, each in meant):
-                raise SlatewiseError(
-                    f"{flag} {name}={value}: no column is read as that; give --map {name}=COLUMN"
-                )
+                raise SlatewiseError(f"{flag} {name}={value}: no column is read as that; give --map {name}=COLUMN")
             if flag == "--map" and value and not any(each.has_column(value) for _, each in meant):
                 columns = ", ".join(column for _, each in meant for column in each.table.columns)
                 raise SlatewiseError(f"{flag} {name}={value}: there is no such column, only: {columns}")

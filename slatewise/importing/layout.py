@@ -102,9 +102,7 @@ def lay_out(path: Path, kind: Kind, options: ImportOptions) -> Layout:
 
 def _open_table(path: Path, options: ImportOptions, header_score: HeaderScore) -> Table:
     if not (path.is_file() or path.is_dir()):
-        raise SlatewiseError(
-            f"cannot read {path}: {'it is a pipe or device' if path.exists() else 'no such file'}"
-        )
+        raise SlatewiseError(f"cannot read {path}: {'it is a pipe or device' if path.exists() else 'no such file'}")
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
     if suffixes & {".xlsx", ".xls", ".ods"}:
         raise SlatewiseError(f"{path} is a workbook: save the sheet as CSV")
@@ -130,9 +128,7 @@ def _find(table: Table, name: str, flag: str, required: bool) -> list[str]:
     return []
 
 
-def _choose(
-    table: Table, kind: Kind, field: str, found: list[str], doubts: list[str]
-) -> dict[str, list[str]]:
+def _choose(table: Table, kind: Kind, field: str, found: list[str], doubts: list[str]) -> dict[str, list[str]]:
     if len(found) > 1:
         if MODELS[kind].model_fields[field].is_required() or len(set(found)) < len(found):
             raise _cannot_tell(table, kind, field, found)

@@ -28,9 +28,7 @@ class RowReader:
         self._joined = [len(columns) for columns in layout.columns.values()]
         self._fields = list(layout.columns)
         self._readers = [
-            make_reader(
-                field, layout.units.get(field), options, layout.table.semicolons, partial(layout.cells, field)
-            )
+            make_reader(field, layout.units.get(field), options, layout.table.semicolons, partial(layout.cells, field))
             for field in self._fields
         ]
         # An empty cell is a value that the filter does not allow, and no sign of a misspelt column.

@@ -96,8 +96,7 @@ class TimeReader:
         if moment := self._dates.read(cell):
             return self._in_utc(moment)
         raise ValueError(
-            "is not a date that can be read: give --date-format, "
-            "or --map timestamp=DATE+TIME if it takes two columns"
+            "is not a date that can be read: give --date-format, or --map timestamp=DATE+TIME if it takes two columns"
         )
 
     def _in_utc(self, moment: datetime) -> datetime:
