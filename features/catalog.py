@@ -1,136 +1,39 @@
-"""The catalogue: what each item aligns with, in flat arrays that compiled code can walk.
+"""The catalogue: takes in items, and keeps their arrays."""
 
-Row and intent numbers depend on the order in which items arrived, so they never leave the process and
-never break a tie. Keys do both.
-"""
-
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import orjson
 
-from slatewise.features.compiled import Array, Record, inlined, step
+from slatewise.features.arrays import ranges, with_room
+from slatewise.features.catalog_arrays import (
+    BINS_PER_OCTAVE,
+    DURATION_BINS,
+    INTENT,
+    ITEM,
+    TAG,
+    UNKNOWN,
+    CatalogArrays,
+    count_items,
+    find_rows,
+    index_rows,
+)
+from slatewise.features.compiled import Array
 from slatewise.features.errors import DeadLetterError
 from slatewise.features.intents import (
     BUILT_IN_FAMILIES,
     CREATOR,
     FIXED_INTENTS,
     REACH,
-    REACH_SHARES,
     SHORT,
     TOPIC,
     VISIT_LENGTH,
     WIDEST_REACH,
     IntentsConfig,
 )
-from slatewise.features.keys import NO_KEY, find_slot, id_keys, table_mask
+from slatewise.features.keys import id_keys, table_mask
 from slatewise.features.messages import MAX_TOPICS, Item
-
-UNKNOWN = -1
-
-ITEM = np.dtype(
-    [
-        ("duration_s", "f8"),  # 0 when unknown
-        ("key", "i8"),
-        ("start", "i4"),  # its tags are tags[start:end]
-        ("end", "i4"),
-        ("creator", "i4"),
-        ("revision", "i4"),
-        # The next three come from the models being served.
-        ("model_item", "i4"),  # its number in the candidate model
-        ("popularity", "f4"),  # its share of recent viewing
-        ("reach", "i1"),  # its intent in that family, or UNKNOWN
-        ("deleted", "?"),
-    ],
-    align=True,
-)
-TAG = np.dtype([("share", "f8"), ("intent", "i4"), ("family", "i4")])
-INTENT = np.dtype(
-    [
-        ("key", "i8"),
-        # The next two come from the intent model being served.
-        ("popularity", "f4"),  # its share of all viewing
-        ("baseline", "f4"),  # what a prior may be divided by, or 0
-        ("family", "i4"),
-        ("size", "i4"),  # items not deleted
-        # Scratch space for sparse sets. They sit here to share a cache line with the fields above.
-        ("tally_slot", "u4"),
-        ("pool_slot", "u4"),
-    ]
-)
-
-_REACH_SHARES = np.array(list(REACH_SHARES.values()))
-# Terciles come from a histogram of durations, which does not depend on the order of items.
-_BINS_PER_OCTAVE, _DURATION_BINS = 8, 256
-
-
-class CatalogArrays(NamedTuple):
-    items: Array  # ITEM[capacity]
-    tags: Array  # TAG[capacity]
-    intents: Array  # INTENT[capacity]
-    table: Array  # i8[slots]: item keys
-    table_rows: Array  # i4[slots]
-    family_sizes: Array  # i8[families]: the sum of the family's intent sizes
-    length_cuts: Array  # f8[2], in seconds
-
-
-@inlined
-def find_row(table: Array, table_rows: Array, key: int) -> int:
-    slot = find_slot(table, len(table) - 1, key)
-    return UNKNOWN if table[slot] == NO_KEY else int(table_rows[slot])
-
-
-@step
-def _find_rows(table: Array, table_rows: Array, keys: Array, rows: Array) -> None:
-    for at in range(len(keys)):
-        rows[at] = find_row(table, table_rows, keys[at])
-
-
-@inlined
-def intent_of(tag: Record, item: Record, length_cuts: Array) -> int:
-    """A tag's intent, or UNKNOWN. Reach and visit length are decided on use, because they move."""
-    if tag["family"] == REACH:
-        return int(item["reach"])
-    if tag["family"] != VISIT_LENGTH:
-        return int(tag["intent"])
-    return int(SHORT + (item["duration_s"] > length_cuts[0]) + (item["duration_s"] > length_cuts[1]))
-
-
-@inlined
-def catalog_share(intents: Array, family_sizes: Array, intent: int) -> float:
-    """For the families whose tiers are cut to a plan, it is the planned share."""
-    family = intents[intent]["family"]
-    if family == REACH:
-        return float(_REACH_SHARES[intent - WIDEST_REACH])
-    return 1 / 3 if family == VISIT_LENGTH else float(intents[intent]["size"] / max(family_sizes[family], 1))
-
-
-@step
-def _index_rows(items: Array, first: int, end: int, table: Array, table_rows: Array) -> None:
-    for row in range(first, end):
-        slot = find_slot(table, len(table) - 1, items[row]["key"])
-        table[slot], table_rows[slot] = items[row]["key"], row
-
-
-@step
-def _count_items(catalog: CatalogArrays, durations: Array, rows: Array, sign: int) -> None:
-    for row in rows:
-        item = catalog.items[row]
-        if item["deleted"]:
-            continue
-        for t in range(item["start"], item["end"]):
-            catalog.intents[catalog.tags[t]["intent"]]["size"] += sign
-            catalog.family_sizes[catalog.tags[t]["family"]] += sign
-        if item["duration_s"] > 0:
-            durations[math.ceil(_BINS_PER_OCTAVE * math.log2(max(item["duration_s"], 1.0)))] += sign
-
-
-def with_room(array: Array, needed: int) -> Array:
-    if needed <= len(array):
-        return array
-    return np.concatenate([array, np.zeros(max(needed - len(array), len(array) // 2), array.dtype)])
 
 
 class Description(NamedTuple):
@@ -157,7 +60,7 @@ class Catalog:
         self._intent_families = [family for family, _ in FIXED_INTENTS]
         self._intent_numbers: list[dict[str, int]] = [{} for _ in self.families]
         self._tags_used = 0
-        self._durations = np.zeros(_DURATION_BINS, np.int64)
+        self._durations = np.zeros(DURATION_BINS, np.int64)
         self._model_cuts: Sequence[float] | None = None
         self.arrays = CatalogArrays(
             np.zeros(16, ITEM),
@@ -203,9 +106,9 @@ class Catalog:
             latest[description.item_id] = description
         self._store_intents()
         rows = self._reserve_rows(list(latest))
-        _count_items(self.arrays, self._durations, rows, -1)
+        count_items(self.arrays, self._durations, rows, -1)
         self._store_items(rows, list(latest.values()))
-        _count_items(self.arrays, self._durations, rows, 1)
+        count_items(self.arrays, self._durations, rows, 1)
         self.use_model_cuts(self._model_cuts)
         return rows
 
@@ -216,7 +119,7 @@ class Catalog:
     def terciles(self) -> tuple[float, float]:
         """Of the durations, rounded up to an eighth of an octave."""
         counts = self._durations.cumsum()
-        short, medium = 2 ** (np.searchsorted(3 * counts, [counts[-1], 2 * counts[-1]]) / _BINS_PER_OCTAVE)
+        short, medium = 2 ** (np.searchsorted(3 * counts, [counts[-1], 2 * counts[-1]]) / BINS_PER_OCTAVE)
         return float(short), float(medium)
 
     def use_model_cuts(self, cuts: Sequence[float] | None) -> None:
@@ -225,7 +128,7 @@ class Catalog:
 
     def rows_of(self, keys: Array) -> Array:
         rows = np.empty(len(keys), np.int32)
-        _find_rows(self.arrays.table, self.arrays.table_rows, np.ascontiguousarray(keys), rows)
+        find_rows(self.arrays.table, self.arrays.table_rows, np.ascontiguousarray(keys), rows)
         return rows
 
     def tags_of(self, rows: Array, family: int) -> tuple[Array, Array]:
@@ -280,7 +183,7 @@ class Catalog:
         table, table_rows = self.arrays.table, self.arrays.table_rows
         if (slots := table_mask(len(self.ids)) + 1) > len(table):
             table, table_rows, first = np.zeros(slots, np.int64), np.zeros(slots, np.int32), 0
-        _index_rows(items, first, len(self.ids), table, table_rows)
+        index_rows(items, first, len(self.ids), table, table_rows)
         self.arrays = self.arrays._replace(items=items, table=table, table_rows=table_rows)
         return np.array([self.rows[item_id] for item_id in ids], np.int32)
 
@@ -309,13 +212,6 @@ class Catalog:
         items["start"] = items["end"] - counts
         self._tags_used = len(tags)
         self.arrays = self.arrays._replace(tags=with_room(tags, len(tags) + room + len(items)))
-
-
-def ranges(starts: Array, counts: Array) -> Array:
-    """The concatenation of `range(start, start + count)` over both arrays."""
-    ends = np.cumsum(counts)
-    indices: Array = np.repeat(starts - (ends - counts), counts) + np.arange(counts.sum())
-    return indices
 
 
 def _spell(value: object) -> str:

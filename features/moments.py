@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slatewise.features.catalog import UNKNOWN, Catalog, CatalogArrays, catalog_share, find_row, intent_of
+from slatewise.features.catalog import Catalog
+from slatewise.features.catalog_arrays import UNKNOWN, CatalogArrays, catalog_share, find_row, intent_of
 from slatewise.features.compiled import Array, step
 from slatewise.features.events import (
     CONSUMED,

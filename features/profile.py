@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from slatewise.features.catalog import UNKNOWN, CatalogArrays
+from slatewise.features.catalog_arrays import UNKNOWN, CatalogArrays
 from slatewise.features.compiled import Array, Record, step
 from slatewise.features.intents import CREATOR, FLAT, LAST, REACH, RECENT, SLOW, TOPIC, WIDEST_REACH
 from slatewise.features.keys import add_key, clear_table

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slatewise.features.catalog import UNKNOWN, Catalog, CatalogArrays, intent_of
+from slatewise.features.catalog import Catalog
+from slatewise.features.catalog_arrays import UNKNOWN, CatalogArrays, intent_of
 from slatewise.features.compiled import Array, inlined, step
 from slatewise.features.intents import CREATOR, DECAYS, HORIZONS
 from slatewise.features.state import MAX_HISTORY

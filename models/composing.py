@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slatewise.features.catalog import UNKNOWN, CatalogArrays, intent_of
+from slatewise.features.catalog_arrays import UNKNOWN, CatalogArrays, intent_of
 from slatewise.features.compiled import Array, Record, step
 from slatewise.features.events import IGNORED
 from slatewise.features.intents import ANOTHER_CREATOR, CREATOR, EXPLORATION, EXPLORE, FAMILIAR, FIXED_INTENTS
@@ -120,7 +120,7 @@ def _align(count: int, policy: Record, catalog: CatalogArrays, taste: Taste, wor
                 continue
             intent, is_new_creator = np.uint32(known), False
             if tag["family"] == CREATOR:
-                is_new_creator = member_slot(taste.tally.members, taste.members, intents, intent) < 0
+                is_new_creator = member_slot(taste.tally.members, taste.members, intents, known) < 0
                 alignment, at = pool.alignments[at], at + np.uint64(1)
                 alignment["intent"] = alignment["group"] = EXPLORE if is_new_creator else FAMILIAR
                 alignment["family"], alignment["share"] = EXPLORATION, 1.0

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slatewise.features.catalog import UNKNOWN, CatalogArrays, find_row
+from slatewise.features.catalog_arrays import UNKNOWN, CatalogArrays, find_row
 from slatewise.features.compiled import Array, Record, step
 from slatewise.features.intents import CREATOR, TOP_INTENTS, TOPIC
 from slatewise.features.keys import add_key, scramble

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from slatewise.features.arrays import ranges
 from slatewise.features.compiled import Array
 
 
@@ -73,6 +74,4 @@ def most_popular(counts: Array, limit: int) -> Array:
 
 def spans(items: Array, begins: Array, ends: Array) -> tuple[Array, Array]:
     """The slices `items[begins[i] : ends[i]]` as rows: int64[n + 1] starts, and the items end to end."""
-    starts = np.zeros(len(begins) + 1, np.int64)
-    np.cumsum(ends - begins, out=starts[1:])
-    return starts, items[np.arange(starts[-1]) + np.repeat(begins - starts[:-1], ends - begins)]
+    return np.append(0, np.cumsum(ends - begins)), items[ranges(begins, ends - begins)]

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slatewise.features.catalog import UNKNOWN, Catalog
+from slatewise.features.catalog import Catalog
+from slatewise.features.catalog_arrays import UNKNOWN
 from slatewise.features.compiled import Array
 from slatewise.features.intents import CREATOR, EXPLORATION, REACH, REACH_SHARES, WIDEST_REACH
 from slatewise.features.keys import look_up

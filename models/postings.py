@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slatewise.features.catalog import UNKNOWN, Catalog, CatalogArrays
+from slatewise.features.catalog import Catalog
+from slatewise.features.catalog_arrays import UNKNOWN, CatalogArrays
 from slatewise.features.compiled import Array, step
 from slatewise.features.intents import CREATOR, TOPIC
 from slatewise.features.keys import add_key, scramble

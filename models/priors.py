@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slatewise.features.catalog import CatalogArrays, catalog_share
+from slatewise.features.catalog_arrays import CatalogArrays, catalog_share
 from slatewise.features.compiled import Array, inlined, step
 from slatewise.features.intents import (
     ANOTHER_CREATOR,

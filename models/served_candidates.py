@@ -3,7 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from slatewise.features.catalog import UNKNOWN, Catalog
+from slatewise.features.catalog import Catalog
+from slatewise.features.catalog_arrays import UNKNOWN
 from slatewise.features.compiled import Array
 from slatewise.features.intents import TOPIC
 from slatewise.features.keys import look_up

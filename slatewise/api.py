@@ -18,7 +18,6 @@ from slatewise.workers.assembly import make_memory_store
 from slatewise.workers.engine import Result
 from slatewise.workers.replay import DEAD_LETTERS_FILE, Replay
 from slatewise.workers.settings import Settings
-from slatewise.workers.snapshots import restore_snapshot
 
 Record = Mapping[str, Any] | BaseModel | bytes
 
@@ -66,7 +65,7 @@ def replay(
         store = make_memory_store(chosen)
         with Replay(chosen, keep, store=store) as run:
             if snapshot:
-                restore_snapshot(snapshot, run.pipeline)
+                run.restore(snapshot)
             if isinstance(events, str | os.PathLike):
                 run.play_file(Path(events))
             elif lines := [event if isinstance(event, bytes) else to_json(event) for event in events]:

@@ -1,6 +1,8 @@
 """The `slatewise` command."""
 
+import io
 import os
+import sys
 from typing import Annotated
 
 import typer
@@ -54,6 +56,8 @@ def _root(
 def main() -> None:
     # The matrices are small, so more threads would only spin. Scale out with more workers.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # ids and bars, on a terminal that lacks their characters
     try:
         app(prog_name="slatewise")
     except (SlatewiseError, OSError) as error:

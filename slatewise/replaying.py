@@ -51,7 +51,8 @@ def finish_replay(summary: Summary, data_dir: Path, strict: bool) -> None:
     counts, bad = summary.outcomes, summary.dead_letters.total()
     say(
         f"Replayed {summary.items:,} items and {summary.events:,} events ({counts['consumed']:,} consumed, "
-        f"{counts['skipped']:,} skips or heartbeats, {counts['duplicate']:,} duplicates, {counts['requested']:,} requests). "
+        f"{counts['skipped']:,} skips or heartbeats, "
+        f"{counts['duplicate']:,} duplicates, {counts['requested']:,} requests). "
         f"Built {summary.slates:,} slates."
     )
     if counts["ignored"]:
@@ -60,9 +61,7 @@ def finish_replay(summary: Summary, data_dir: Path, strict: bool) -> None:
         say(f"{summary.left_out:,} records were left out, by --until or a source's filter.")
     if summary.trainings:
         latest = {trained.kind: trained.version for trained in summary.trainings if trained.version}
-        say(
-            f"Trained {len(summary.trainings)} times. Newest models: {', '.join(latest.values()) or 'none was promoted'}."
-        )
+        say(f"Trained {len(summary.trainings)} times. Newest models: {', '.join(latest.values()) or 'none'}.")
     if bad:
         title = f"{bad:,} dead letter{'s' * (bad > 1)}, in {data_dir / DEAD_LETTERS_FILE}"
         show_table(

@@ -26,6 +26,7 @@ from slatewise.workers.checkpoint import Pipeline
 from slatewise.workers.engine import Engine, Result
 from slatewise.workers.recordings import Progress, content_hash, read_lines, write_lines
 from slatewise.workers.settings import Settings
+from slatewise.workers.snapshots import restore_snapshot
 from slatewise.workers.training import Trained, Training
 
 Lines = Iterable[tuple[list[int], list[bytes]]]
@@ -104,8 +105,12 @@ class Replay(ExitStack):
         self._items: list[bytes] = []
         self._dead_letters: IO[bytes] | None = None
         self._priors_changed = False
+        self._restored: list[str] = []
         load_saved_catalog(settings.data_dir, self.engine)
         self.engine.serving.swap(self.loader.intent, self.loader.candidates)
+
+    def restore(self, snapshot: Path) -> None:
+        self._restored = restore_snapshot(snapshot, self.store)
 
     def play_file(self, path: Path, progress: Progress | None = None) -> None:
         # A pipe can be read only once, and has no name that would tell a second replay of it.
@@ -134,6 +139,12 @@ class Replay(ExitStack):
             self._train_if_due(at_once=True)
         if self._priors_changed:
             self.pipeline.refresh(self.pipeline.recent_users(self._settings.models.refresh_users))
+        # A snapshot's users get their features only now, when the catalogue is there.
+        while self._restored:
+            self.pipeline.refresh(self._restored[-_STEP_LINES:])
+            del self._restored[-_STEP_LINES:]
+            if self.pipeline.is_full:
+                self._checkpoint()
         self._save_items(source)
         self._checkpoint()
 

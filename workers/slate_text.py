@@ -6,7 +6,8 @@ from itertools import pairwise
 import numpy as np
 import orjson
 
-from slatewise.features.catalog import Catalog, with_room
+from slatewise.features.arrays import with_room
+from slatewise.features.catalog import Catalog
 from slatewise.features.compiled import Array, inlined, step
 from slatewise.models.reranker import Reranked
 

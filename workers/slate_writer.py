@@ -8,7 +8,8 @@ import numpy as np
 import orjson
 from pydantic_core import to_json
 
-from slatewise.features.catalog import Catalog, ranges
+from slatewise.features.arrays import ranges
+from slatewise.features.catalog import Catalog
 from slatewise.features.messages import MAX_MESSAGE_BYTES, Request
 from slatewise.features.moments import Moments
 from slatewise.models.composing import Workspace

@@ -13,7 +13,6 @@ from slatewise.features.errors import SlatewiseError
 from slatewise.features.state import check_format, stored_offsets
 from slatewise.features.store import UserStore, Writes, new_version
 from slatewise.models.files import Kind
-from slatewise.workers.checkpoint import Pipeline
 from slatewise.workers.recordings import read_lines, write_lines
 
 
@@ -56,18 +55,16 @@ def snapshot_models(path: Path) -> dict[Kind, str]:
     return _open(path)[0].models
 
 
-def restore_snapshot(path: Path, pipeline: Pipeline) -> None:
-    """The store must not have these users. Their features are computed at the next checkpoint."""
+def restore_snapshot(path: Path, store: UserStore) -> list[str]:
+    """Write the users' states into a store that does not have them, and return their ids. They have no features yet."""
+    restored: list[str] = []
     for lines in _open(path)[1]:
         try:
             states = {entry["user_id"]: b64decode(entry["state"]) for entry in map(orjson.loads, lines)}
         except (ValueError, KeyError, TypeError):
             raise SlatewiseError(f"the snapshot {path} is damaged") from None
         writes = Writes(list(states), [b""] * len(states), [check_format(*user) for user in states.items()])
-        if conflicts := pipeline.store.write(writes, new_version()):
-            raise SlatewiseError(
-                f"the store already has the snapshot's user {conflicts[0]!r}: use a new data directory"
-            )
-        pipeline.refresh(list(states))
-        with pipeline.checkpoint():
-            pass
+        if conflicts := store.write(writes, new_version()):
+            raise SlatewiseError(f"the store already has the user {conflicts[0]!r}: use a new data directory")
+        restored += states
+    return restored

@@ -41,7 +41,6 @@ def replay_command(
 ) -> None:
     """Run a recording through the engine: features into Feast, slates into a file."""
     import os
-    from contextlib import nullcontext
     from tempfile import mkdtemp
 
     from slatewise.replaying import finish_replay, replay_settings
@@ -49,7 +48,6 @@ def replay_command(
     from slatewise.workers.assembly import warm_up
     from slatewise.workers.recordings import write_lines
     from slatewise.workers.replay import Replay
-    from slatewise.workers.snapshots import restore_snapshot
 
     if not recording.exists():
         raise FileNotFoundError(2, "No such file or directory", str(recording))
@@ -65,19 +63,15 @@ def replay_command(
     say(f"Data directory: {settings.data_dir.resolve()}")
     if scratch and (configured.store.url or configured.feast.repo):
         say("The configured store is left alone. Give --data-dir or --until to write to it.")
-    with (
-        write_lines(out) if out else nullcontext() as file,
-        progress_bar("replaying", size_of(recording)) as progress,
-        Replay(
-            settings,
-            file and (lambda result: file.writelines(s.value + b"\n" for s in result.slates)),
-            until_ms=until_ms,
-        ) as replay,
-    ):
-        warm_up(replay.engine)
-        if snapshot:
-            restore_snapshot(snapshot, replay.pipeline)
-        replay.play_file(recording, progress)
+    with write_lines(out or Path(os.devnull)) as file, progress_bar("replaying", size_of(recording)) as progress:
+        replay = Replay(
+            settings, lambda result: file.writelines(s.value + b"\n" for s in result.slates), until_ms=until_ms
+        )
+        with replay:
+            warm_up(replay.engine)
+            if snapshot:
+                replay.restore(snapshot)
+            replay.play_file(recording, progress)
     finish_replay(replay.summary, settings.data_dir, strict)
 
 

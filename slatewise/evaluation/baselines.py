@@ -4,7 +4,9 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from slatewise.features.catalog import UNKNOWN, Catalog, ranges
+from slatewise.features.arrays import ranges
+from slatewise.features.catalog import Catalog
+from slatewise.features.catalog_arrays import UNKNOWN
 from slatewise.features.compiled import Array
 from slatewise.features.keys import look_up
 from slatewise.features.moments import Moments

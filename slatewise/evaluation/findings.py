@@ -12,7 +12,8 @@ from slatewise.evaluation.report import Example, Report, ShownItem, Table
 from slatewise.evaluation.scoring import ILD, Scores, watches_around
 from slatewise.evaluation.statistics import user_means
 from slatewise.evaluation.trials import Columns, Trial
-from slatewise.features.catalog import UNKNOWN, Catalog
+from slatewise.features.catalog import Catalog
+from slatewise.features.catalog_arrays import UNKNOWN
 from slatewise.features.compiled import Array
 from slatewise.features.errors import SlatewiseError
 from slatewise.features.intents import TOPIC
@@ -52,7 +53,8 @@ def make_report(name: str, settings: Settings, replay: Replay, seen: Observation
         _scores(seen.test, "test", seen.watches, catalog),
     )
     validation = earlier.table("Choosing gamma, on the validation slice", [ranker, *earlier.frontier(OURS)])
-    gamma = max(row.setting or 0 for row in validation.rows if row.ndcg.value >= validation.rows[0].ndcg.value)
+    harmless = [row for row in validation.rows if row.ndcg.value >= validation.rows[0].ndcg.value]
+    gamma = max(harmless, key=lambda row: np.nan_to_num(row.ild.value)).setting or 0
     on_frontiers = [method for method in test.measures if method.setting is not None]
     means = test.draws([ours, *on_frontiers])
     rival_names = dict.fromkeys(method.name for method in on_frontiers if method.name != OURS)

@@ -84,7 +84,7 @@ class Report(BaseModel):
     skewness: float | None
     gamma: float
     recommended_gamma: float
-    """The highest gamma that lost no nDCG on the validation slice."""
+    """The most diverse gamma that lost no nDCG on the validation slice."""
     validation: Table
     comparison: Table
     lead: Lead | None

@@ -9,7 +9,8 @@ from slatewise.evaluation.methods import OURS, RANKER, Method
 from slatewise.evaluation.report import Lead, Row, Table
 from slatewise.evaluation.statistics import Estimate, ratio, resampled_means, user_means
 from slatewise.evaluation.trials import Columns, Trial
-from slatewise.features.catalog import UNKNOWN, Catalog
+from slatewise.features.catalog import Catalog
+from slatewise.features.catalog_arrays import UNKNOWN
 from slatewise.features.compiled import Array
 from slatewise.features.keys import NO_KEY, look_up
 from slatewise.models import metrics

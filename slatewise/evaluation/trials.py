@@ -7,7 +7,7 @@ import numpy as np
 
 from slatewise.evaluation import baselines
 from slatewise.evaluation.methods import OURS, SIZE, Method, Recipe
-from slatewise.features.catalog import UNKNOWN
+from slatewise.features.catalog_arrays import UNKNOWN
 from slatewise.features.compiled import Array
 from slatewise.features.events import CONSUMED, REQUESTED
 from slatewise.features.keys import NO_KEY

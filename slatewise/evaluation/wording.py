@@ -83,7 +83,8 @@ def summary(report: Report) -> list[str]:
         "the recording's own candidates" if report.candidates == "recording" else "candidates from EASE",
     )
     lines = [
-        f"{report.events:,} events, {ranker}, {report.models_promoted} intent models promoted, {report.dead_letters:,} bad records.",
+        f"{report.events:,} events, {ranker}, {report.models_promoted} intent models promoted, "
+        f"{report.dead_letters:,} bad records.",
         f"Against the ranker's order, at gamma {report.gamma:g}: nDCG@10 {interval(ours.ndcg_change)}, "
         f"ILD {interval(ours.ild_change)}, wanted topics missed {interval(ours.topics_missed_change)}.",
     ]
@@ -91,6 +92,7 @@ def summary(report: Report) -> list[str]:
         where = "at the same ILD" if lead.within_frontier else "at its most diverse, which is less diverse than ours"
         lines.append(f"Against {lead.rival}, the better of MMR and DPP, {where}: nDCG@10 {interval(lead.gain)}.")
     lines.append(
-        f"Recommended slates.gamma: {report.recommended_gamma:g}, the highest that lost no nDCG on the validation slice."
+        f"Recommended slates.gamma: {report.recommended_gamma:g}, "
+        "the most diverse that lost no nDCG on the validation slice."
     )
     return lines + report.notes

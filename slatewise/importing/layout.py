@@ -76,10 +76,7 @@ def lay_out(path: Path, kind: Kind, options: ImportOptions) -> Layout:
     for field in KNOWN_FIELDS[kind]:
         if field not in columns and given.get(field) != "":
             free = [name for name in table.columns if [name] not in columns.values()]
-            if options.preset:
-                found = columns_named(expected.get(field, ""), free)
-            else:
-                found = usual_columns(field, kind, free)
+            found = columns_named(expected.get(field, ""), free) if options.preset else usual_columns(field, kind, free)
             columns |= _choose(table, kind, field, found, doubts)
     for field, about in MODELS[kind].model_fields.items():
         if about.is_required() and field not in ("type", *columns):
