@@ -25,6 +25,7 @@ def main() -> int:
         "commands": lambda: commands.every_command(folder, options.seed),
         "shapes": lambda: growth.shapes(folder, options.seed),
         "users": lambda: growth.many_users(options.seed),
+        "recording": lambda: commands.one_recording(folder, options.recording),
         "training": lambda: growth.training(folder, options.seed),
     }
     parser = argparse.ArgumentParser(description=__doc__)
@@ -32,6 +33,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1, help="of the input")
     parser.add_argument("--scale", type=float, default=1, help="on the number of events sent through Kafka")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep trained models between runs")
+    parser.add_argument("--recording", type=Path, help="real input, for the part `recording`")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"no such part: {min(unknown)}")

@@ -17,7 +17,7 @@ from tests.deployment import SLATEWISE, variables
 from tests.servers import NoidaBroker
 
 NO_MODEL = {"training.enabled": False}
-NEWLINE = b"\n"
+_NEWLINE = b"\n"
 _PUSHED_TOGETHER = 5000
 
 
@@ -141,7 +141,7 @@ def one_recording(folder: Path, recording: Path | None) -> Iterator[Figure]:
             "replay", recording.resolve(), "--data-dir", name, "--out", "out.jsonl", cwd=folder, settings=settings
         )
         yield Figure(
-            f"replay, {name}", f"{rates(run.cpu_s, (folder / 'out.jsonl').read_bytes().count(NEWLINE))}; {run}"
+            f"replay, {name}", f"{rates(run.cpu_s, (folder / 'out.jsonl').read_bytes().count(_NEWLINE))}; {run}"
         )
     for name, models in (("no model", "none"), ("both models", "training as it goes/models")):
         with Rig(items) as rig:

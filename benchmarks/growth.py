@@ -78,7 +78,7 @@ def many_users(seed: int) -> Iterator[Figure | Target]:
         wait_for(rig.slates_sent)
         yield Figure(
             "restart",
-            f"{assigned_s - started_s:.1f} s to its partitions, and {time.monotonic() - assigned_s:.2f} s more to a slate",
+            f"{assigned_s - started_s:.1f} s to its partitions; {time.monotonic() - assigned_s:.2f} s more to a slate",
         )
         yield Target("restart: 10 s over the time from launch to a slate", 10 / (time.monotonic() - started_s), 1)
 

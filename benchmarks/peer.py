@@ -11,7 +11,9 @@ import gc
 import math
 import sys
 from collections import Counter
+from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,12 @@ import pyversity
 import torch
 from feast import Entity, FeatureStore, FeatureView, Field, FileSource, PushSource, RepoConfig, ValueType
 from feast.types import Array, Float64, Int64, String
-from quixstreams import Application, State
+from quixstreams import Application
 from quixstreams.models import TopicAdmin, TopicConfig
 from quixstreams.sinks import BatchingSink
 
 from benchmarks.rig import PARTITIONS
-from slatewise.features.intents import COMPONENTS
+from slatewise.features.intents import BUILT_IN_FAMILIES, COMPONENTS
 from slatewise.features.views import LIVE_VIEWS
 from slatewise.models.dcn import INPUTS
 from slatewise.settings import make_settings
@@ -47,7 +49,7 @@ class Items:
         for row, (_, topics, _) in enumerate(self.facts.values()):
             self.vectors[row, [columns[topic] for topic in topics]] = 1
 
-    def update(self, event: dict[str, Any], state: State) -> dict[str, Any]:
+    def update(self, event: dict[str, Any], state: Any) -> dict[str, Any]:
         """Counts are kept up to date as the history moves, so that no event has to walk it."""
         user = state.get("user") or {"history": [], "recent": [], "topics": {}, "creators": {}, "watches": 0, "last": 0}
         event["user"] = user
@@ -110,33 +112,32 @@ def _top(counts: dict[str, int]) -> tuple[list[str], list[float]]:
     return [name for name, _ in top], [count / total for _, count in top]
 
 
-class Sink(BatchingSink):
-    def __init__(self, app: Application, items: Items, store: FeatureStore, models: str) -> None:
-        super().__init__()
-        self._items, self._store, self._producer = items, store, app.get_producer()
-        model = make_model_loader(make_settings({"models.url": models, "models.pin_candidates": "catalog"})).intent
-        assert model
-        self._network, self._version = model.network.float(), model.version
-        self._families = model.network.heads.out_features // COMPONENTS
-        self._events: list[dict[str, Any]] = []
+class Answerer:
+    """Does a batch's work. With no models, the priors are constants."""
 
-    def write(self, batch: Any) -> None:
-        self._events += [item.value for item in batch]
+    def __init__(
+        self, items: Items, store: FeatureStore, models: str | None, send: Callable[[bytes, str], object]
+    ) -> None:
+        self._items, self._store, self._send = items, store, send
+        model = (
+            models
+            and make_model_loader(make_settings({"models.url": models, "models.pin_candidates": "catalog"})).intent
+        )
+        self._network, self._version = (model.network.float(), model.version) if model else (None, "none")
 
-    def flush(self) -> None:
-        """Quix writes partition by partition. One batch for them all is faster."""
-        super().flush()
-        events, self._events = self._events, []
+    def handle(self, events: list[dict[str, Any]]) -> None:
         if requests := [event for event in events if event["type"] == "request"]:
             self._answer(requests)
         if changed := {event["user_id"]: event["user"] for event in events if event["type"] == "watch"}:
             self._push(changed)
 
     def _predict(self, rows: list[list[float]]) -> tuple[list[float], list[list[float]]]:
+        if not self._network:
+            return [0.5] * len(rows), [[1 / 3] * 3] * len(rows)
         inputs = np.zeros((len(rows), len(INPUTS)), np.float32)
         inputs[:, :15] = np.log1p(np.array(rows, np.float32))
         with torch.inference_mode():
-            anchors = torch.zeros(len(rows)), torch.zeros(len(rows), self._families, COMPONENTS)
+            anchors = torch.zeros(len(rows)), torch.zeros(len(rows), len(BUILT_IN_FAMILIES), COMPONENTS)
             explore, mixtures = self._network(torch.from_numpy(inputs), *anchors)
             return explore.sigmoid().tolist(), mixtures[:, 2, :3].softmax(dim=1).tolist()
 
@@ -155,8 +156,7 @@ class Sink(BatchingSink):
                 "timestamp": request["timestamp"],
             }
             slate |= {"item_ids": [ids[at] for at in chosen], "priors": {"explore": explore}, "diversity_score": row[9]}
-            self._producer.produce("slates", orjson.dumps(slate), request["user_id"])
-        self._producer.flush()
+            self._send(orjson.dumps(slate), request["user_id"])
 
     def _push(self, users: dict[str, dict[str, Any]]) -> None:
         rows = list(map(numbers, users.values()))
@@ -166,6 +166,24 @@ class Sink(BatchingSink):
         ]
         frame = pd.DataFrame(table, columns=[name for features in LIVE_VIEWS.values() for name in features])
         self._store.push("users", frame.assign(user_id=list(users), event_timestamp=datetime.now(UTC)))
+
+
+class Sink(BatchingSink):
+    def __init__(self, app: Application, items: Items, store: FeatureStore, models: str) -> None:
+        super().__init__()
+        self._producer = app.get_producer()
+        self._answerer = Answerer(items, store, models, partial(self._producer.produce, "slates"))
+        self._events: list[dict[str, Any]] = []
+
+    def write(self, batch: Any) -> None:
+        self._events += [item.value for item in batch]
+
+    def flush(self) -> None:
+        """Quix writes partition by partition. One batch for them all is faster."""
+        super().flush()
+        events, self._events = self._events, []
+        self._answerer.handle(events)
+        self._producer.flush()
 
 
 def make_store(folder: Path, online_store: dict[str, Any]) -> FeatureStore:
@@ -201,9 +219,8 @@ def main(broker: str, fetch_wait_ms: str, redis_port: str, folder: str, models: 
         Path(folder), {"type": "redis", "connection_string": f"127.0.0.1:{redis_port}", "skip_dedup": True}
     )
     # At start-up Quix asks for its topics' settings, which the mock broker cannot describe.
-    TopicAdmin.inspect_topics = lambda _, topic_names, **__: dict.fromkeys(
-        topic_names, TopicConfig(PARTITIONS, 1, {"retention.ms": "-1", "retention.bytes": "-1"})
-    )  # type: ignore[assignment, method-assign, misc]
+    described = TopicConfig(PARTITIONS, 1, {"retention.ms": "-1", "retention.bytes": "-1"})
+    TopicAdmin.inspect_topics = lambda _, topic_names, **__: dict.fromkeys(topic_names, described)
     app = Application(
         broker,
         consumer_group="bench",

@@ -12,10 +12,18 @@ import numpy as np
 import torch
 
 from slatewise.features.compiled import Array
+from slatewise.features.keys import id_keys
 from slatewise.models.candidate_model import CandidateModel, CandidateModelConfig, serve_edua, train_candidate_model
 from slatewise.models.edua import Edua, EduaConfig
+from slatewise.models.files import Manifest
 from slatewise.models.interactions import Interactions
+from slatewise.models.served_candidates import ServedCandidates
+from slatewise.workers.assembly import warm_up
+from slatewise.workers.batches import Chunk
+from tests.helpers import item, watch
+from tests.pipelines import NOW_MS, InMemory, encode
 
+KINDS = ("catalog", "blend", "edua")
 COUNT = 100
 BATCH = 256
 QUERIES = 2_048
@@ -81,19 +89,43 @@ def microseconds_a_row(model: CandidateModel, interactions: Interactions, rows: 
     return float(np.median(times[1:])) / rows * 1e6
 
 
+def microseconds_a_slate(model: CandidateModel | None, interactions: Interactions) -> float:
+    """Through the engine, from a watch's bytes to its slate's. With no model, from the catalogue alone."""
+    ids = np.arange(interactions.n_items).astype(str)
+    keys = id_keys(ids.tolist())
+    ids, run = ids[np.argsort(keys)], InMemory()  # a served model's items are in the order of their keys
+    described = zip(ids.tolist(), interactions.topics.tolist(), strict=True)
+    run.feed([item(name, number // 5, [topic], 60) for number, (name, topic) in enumerate(described)], batch=20_000)
+    histories = ids[interactions.items.reshape(-1, HISTORY)[:QUERIES]].tolist()
+    turns = [encode([watch(user, names[at], at) for user, names in enumerate(histories)]) for at in range(HISTORY)]
+    if model:
+        manifest = Manifest(kind="candidates", examples=0, trained_until_ms=0, skewness=0, metrics={})
+        tensors = model.tensors() | {"user_keys": np.arange(model.n_users), "item_keys": np.sort(keys)}
+        run.engine.serving.swap(None, ServedCandidates(manifest, tensors))
+    warm_up(run.engine)
+    times = []
+    for at, lines in enumerate(turns):
+        began = time.perf_counter()
+        sum(1 for _ in run.pipeline.process([Chunk("timed", lines, range(at * QUERIES, (at + 1) * QUERIES))], NOW_MS))
+        times.append(time.perf_counter() - began)
+    return float(np.median(times[-10:])) / QUERIES * 1e6
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--items", type=int, nargs="+", default=[10_000, 1_000_000])
-    parser.add_argument("--kinds", nargs="+", choices=("blend", "edua"), default=["blend", "edua"])
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     args = parser.parse_args()
     torch.set_num_threads(1)
 
-    print(f"{'kind':6}{'items':>10}{'build, s':>10}{'us a row':>10}{'us alone':>10}{'of exact top':>14}")
+    print(f"{'kind':8}{'items':>10}{'build, s':>10}{'us a row':>10}{'us alone':>10}{'a slate':>10}{'of exact top':>14}")
     for kind in args.kinds:
         for n_items in args.items:
             rng = np.random.default_rng(0)
-            interactions, config = simulate(n_items, rng), CandidateModelConfig(kind=kind)
-            found = "-"
+            interactions, config, found = simulate(n_items, rng), CandidateModelConfig(kind="edua"), "-"
+            if kind == "catalog":
+                print(f"{kind:8}{n_items:10,}{microseconds_a_slate(None, interactions):40.0f}", flush=True)
+                continue
             if kind == "blend":
                 began = time.perf_counter()
                 # The cost of retrieval does not depend on how long EDUA trained.
@@ -108,7 +140,10 @@ def main() -> None:
                 pairs = zip(*(retrieve(each, interactions, 0, BATCH) for each in (model, exact)), strict=True)
                 found = f"{np.mean([np.isin(best, got).mean() for got, best in pairs]):.1%}"
             batched, alone = (microseconds_a_row(model, interactions, rows) for rows in (BATCH, 1))
-            print(f"{kind:6}{n_items:10,}{seconds:10.0f}{batched:10.0f}{alone:10.0f}{found:>14}", flush=True)
+            slate = microseconds_a_slate(model, interactions)
+            print(
+                f"{kind:8}{n_items:10,}{seconds:10.0f}{batched:10.0f}{alone:10.0f}{slate:10.0f}{found:>14}", flush=True
+            )
 
 
 if __name__ == "__main__":
