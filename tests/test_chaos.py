@@ -64,18 +64,26 @@ class Chaos:
             self.refuse_commits,
             self.kill,
         ]
-        size = -(-len(events) // (3 * ROUNDS * len(self.faults)))
+        # Three bursts for each fault, and one more for Redis to lose.
+        size = -(-len(events) // (ROUNDS * (3 * len(self.faults) + 1)))
         self.bursts = (events[start : start + size] for start in range(0, len(events), size))
         self.workers = [deployment.start() for _ in range(3)]
 
     def feed(self):
         self.deployment.send(next(self.bursts, []), self.keyed)
 
-    def strike(self, name, action):
+    def strike(self, name, action, victim=None):
+        """The workers are in the middle of one burst. They hold still while another is laid and the fault set."""
+        held = [worker.process for worker in self.workers]
+        for process in held:
+            process.send_signal(signal.SIGSTOP)
         self.feed()
         action()
         assert self.deployment.lag() > 0, f"{name} struck an idle system"
         self.struck[name] += 1
+        for process in held:
+            if process is not victim:
+                process.send_signal(signal.SIGCONT)
 
     def total(self, metric):
         return sum(worker.metric(metric) for worker in self.workers)
@@ -101,12 +109,12 @@ class Chaos:
             worker.stop()
 
     def kill(self):
-        self.strike("kill -9", self.workers.pop(self.rng.randrange(3)).process.kill)
+        self.strike("kill -9", lambda: self.workers.pop(self.rng.randrange(3)).process.kill())
         self.workers.append(self.deployment.start())
 
     def freeze(self):
         frozen = self.rng.choice(self.workers).process
-        self.strike("freeze", lambda: frozen.send_signal(signal.SIGSTOP))
+        self.strike("freeze", lambda: None, victim=frozen)
         # Only once its session has timed out, and the others have taken its partitions, can the lag go.
         wait_for(lambda: self.deployment.lag() == 0, 120)
         frozen.send_signal(signal.SIGCONT)
@@ -117,8 +125,8 @@ class Chaos:
         self.strike("join", lambda: None)
 
     def leave(self):
-        leaving = self.workers.pop(0)
-        self.strike("leave", leaving.process.terminate)
+        leaving = self.workers[0]
+        self.strike("leave", lambda: self.workers.pop(0).process.terminate())
         assert leaving.process.wait(60) == 0
 
     def lose_writes(self):
@@ -133,12 +141,7 @@ class Chaos:
     def refuse_sends(self):
         rewinds = self.total("slatewise_rewinds_total")
         errors = (ck.KafkaError.NOT_ENOUGH_REPLICAS, ck.KafkaError.TOPIC_AUTHORIZATION_FAILED) * 2
-        # The workers hold still while we feed them, so that the errors meet their sends and not ours.
-        for worker in self.workers:
-            worker.process.send_signal(signal.SIGSTOP)
         self.strike("produce errors", lambda: self.cluster.fail_next(PRODUCE, *errors))
-        for worker in self.workers:
-            worker.process.send_signal(signal.SIGCONT)
         self.settle()
         wait_for(lambda: self.total("slatewise_rewinds_total") > rewinds)
 
@@ -148,8 +151,7 @@ class Chaos:
             ck.KafkaError.GROUP_AUTHORIZATION_FAILED,
             ck.KafkaError.ILLEGAL_GENERATION,
         )
-        self.cluster.fail_next(OFFSET_COMMIT, *errors)
-        self.strike("commit errors", lambda: None)
+        self.strike("commit errors", lambda: self.cluster.fail_next(OFFSET_COMMIT, *errors))
 
 
 @pytest.fixture(scope="module")
