@@ -115,7 +115,12 @@ class FeatureLog:
         tables.clear()
         order = pc.sort_indices(table, [(name, "ascending") for name in ("time_ms", *order_by)]).to_numpy()
         order = order[_first_of_each(table["row_id"].to_numpy()[order])]
-        return table.take(order[-rows:])
+        # A column at a time, so that the table is never held twice.
+        taken = {}
+        for name in table.column_names:
+            taken[name], table = table[name].take(order[-rows:]), table.drop_columns(name)
+        pa.default_memory_pool().release_unused()
+        return pa.table(taken)
 
     def _parts(self) -> dict[str, _Part]:
         parts = {}

@@ -85,7 +85,7 @@ class DeepCrossNetwork(nn.Module):
                 nn.init.zeros_(parameter)
 
     def standardise_like(self, inputs: Array) -> None:
-        sample = np.ma.masked_invalid(inputs[:: max(len(inputs) // 100_000, 1)])
+        sample = np.ma.masked_invalid(inputs)
         self.center.copy_(torch.from_numpy(np.ma.filled(sample.mean(axis=0), 0)))
         # An input that never varied has taught nothing, so it is muted in case it varies later.
         spread = np.ma.filled(sample.std(axis=0), 0)

@@ -33,7 +33,7 @@ _LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.3
 _OLDEST_WEIGHT = 0.1
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.3, 50_000
 _LEAST_EXAMPLES = 100
-_ROWS_AT_ONCE = 65_536
+_ROWS_TO_STANDARDISE = 100_000
 _LEAST_SHARE = 1e-9
 
 
@@ -62,8 +62,15 @@ def _count_popularity(examples: Examples) -> tuple[Array, Array, Array]:
     return keys, shares, np.maximum(np.append(shares, 0)[places] - own, 0).astype(np.float32)
 
 
-def _loss(network: DeepCrossNetwork, batch: Sequence[Tensor]) -> Tensor:
-    inputs, explore_anchor, mixture_anchors, explored, shares, labelled = batch
+def _loss(network: DeepCrossNetwork, batch: Examples, popularity: Array) -> Tensor:
+    columns = (
+        to_inputs(batch.features, batch.evidence),
+        *to_anchors(counts_heads(batch), batch.evidence),
+        batch.explored.clip(0).astype(np.float32),
+        np.concatenate([batch.label_shares, popularity[:, :, None]], axis=2),
+        batch.labelled,
+    )
+    inputs, explore_anchor, mixture_anchors, explored, shares, labelled = map(torch.from_numpy, columns)
     explore_logits, logits = network(inputs, explore_anchor, mixture_anchors)
     explore_losses = functional.binary_cross_entropy_with_logits(explore_logits, explored, reduction="none")
     mixture_losses = -((logits.softmax(dim=2) * shares).sum(dim=2) + _LEAST_SHARE).log()
@@ -74,21 +81,15 @@ def _loss(network: DeepCrossNetwork, batch: Sequence[Tensor]) -> Tensor:
 def _fit(
     network: DeepCrossNetwork, examples: Examples, popularity: Array, steps: int, rng: np.random.Generator
 ) -> None:
-    pieces = [examples.part(slice(at, at + _ROWS_AT_ONCE)) for at in range(0, len(popularity), _ROWS_AT_ONCE)]
-    inputs = np.concatenate([to_inputs(piece.features, piece.evidence) for piece in pieces])
-    anchors = map(
-        np.concatenate, zip(*(to_anchors(counts_heads(piece), piece.evidence) for piece in pieces), strict=True)
-    )
-    shares = np.concatenate([examples.label_shares, popularity[:, :, None]], axis=2)
-    columns = (inputs, *anchors, examples.explored.clip(0).astype(np.float32), shares, examples.labelled)
-    network.standardise_like(inputs)
+    sample = examples.part(slice(None, None, max(len(popularity) // _ROWS_TO_STANDARDISE, 1)))
+    network.standardise_like(to_inputs(sample.features, sample.evidence))
     optimizer = torch.optim.AdamW(network.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _LEARNING_RATE, total_steps=steps, pct_start=0.15)
-    chances = _recency_weights(len(inputs)).cumsum()
+    chances = _recency_weights(len(popularity)).cumsum()
     for _ in range(steps):
         rows = np.searchsorted(chances, rng.random(_BATCH) * chances[-1])
         optimizer.zero_grad()
-        _loss(network, [torch.from_numpy(column.take(rows, axis=0)) for column in columns]).backward()  # type: ignore[no-untyped-call]
+        _loss(network, examples.part(rows), popularity[rows]).backward()  # type: ignore[no-untyped-call]
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
         schedule.step()

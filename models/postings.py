@@ -36,19 +36,19 @@ class Postings:
         self.arrays = PostingArrays(np.empty(0, _ENTRY), np.empty(0, _ENTRY))
         self._catalog = catalog
         self._only_unmodelled = False
-        self._changes = 0
+        self._deaths = self._rewritten = 0  # since the recent entries last settled
 
     def unmodelled(self) -> "Postings":
         """The same lists, of only those items that the candidate model lacks, now and after updates."""
         other, is_unmodelled = Postings(self._catalog), self._catalog.arrays.items["model_item"] == UNKNOWN
         other.arrays = PostingArrays(*(entries.compress(is_unmodelled[entries["row"]]) for entries in self.arrays))
-        other._only_unmodelled, other._changes = True, self._changes
+        other._only_unmodelled, other._deaths = True, self._deaths
         return other
 
     def update(self, rows: Array) -> None:
         """Take in the catalogue's rows i[n] that were just added, replaced or deleted."""
         items = self._catalog.arrays.items
-        self._changes += len(rows)
+        self._deaths += np.count_nonzero(items["revision"][rows] > 1)
         rows = rows[~items["deleted"][rows]]
         if self._only_unmodelled:
             rows = rows[items["model_item"][rows] == UNKNOWN]
@@ -62,8 +62,10 @@ class Postings:
         new["revision"] = items["revision"][new["row"]]
         new["order"] = (np.concatenate(intents) + 1) << _KEY_BITS | items["key"][new["row"]] & _KEY_MASK
         settled, recent = self.arrays.settled, _merge(self.arrays.recent, new)
-        if self._changes > 256 + 2 * math.isqrt(len(settled)):
-            settled, recent, self._changes = _merge(settled, recent), np.empty(0, _ENTRY), 0
+        self._rewritten += len(recent)
+        # Settle once waiting has cost as much as settling would, or dead entries could slow a draw.
+        if self._rewritten > len(settled) or self._deaths > 256 + 2 * math.isqrt(len(settled)):
+            settled, recent, self._deaths, self._rewritten = _merge(settled, recent), np.empty(0, _ENTRY), 0, 0
             settled = settled.compress(items["revision"][settled["row"]] == settled["revision"])
         self.arrays = PostingArrays(settled, recent)
 

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import orjson
+from pydantic_core import to_json
 
 from slatewise.features.arrays import with_room
 from slatewise.features.catalog import Catalog
@@ -78,7 +79,8 @@ class _Spellings:
     def extend(self, names: Sequence[str]) -> None:
         if not names:
             return
-        spelled, used, count = (list(map(orjson.dumps, names)), self.starts[self.count], self.count + len(names))
+        # Not with orjson, each of whose results holds on to a buffer of 4 kB.
+        spelled, used, count = list(map(to_json, names)), self.starts[self.count], self.count + len(names)
         ends = used + np.cumsum(list(map(len, spelled)))
         self.text, self.starts = with_room(self.text, ends[-1]), with_room(self.starts, count + 1)
         self.text[used : ends[-1]] = np.frombuffer(b"".join(spelled), np.uint8)
