@@ -48,7 +48,7 @@ class Postings:
     def update(self, rows: Array) -> None:
         """Take in the catalogue's rows i[n] that were just added, replaced or deleted."""
         items = self._catalog.arrays.items
-        self._deaths += np.count_nonzero(items["revision"][rows] > 1)
+        self._deaths += int(np.count_nonzero(items["revision"][rows] > 1))
         rows = rows[~items["deleted"][rows]]
         if self._only_unmodelled:
             rows = rows[items["model_item"][rows] == UNKNOWN]
