@@ -1,6 +1,7 @@
 """What is on a slate."""
 
 import json
+import tracemalloc
 from collections import Counter
 from itertools import pairwise
 
@@ -227,3 +228,29 @@ def test_variants_are_stable_stamped_and_applied():
     assert 270 < sum(slate.variant == "control" for slate in slates) < 330
     assert dealt(variants=dict(reversed(variants.items()))) == slates
     assert dealt(variants=variants, name="next") != slates
+
+
+def test_the_first_slate_of_a_large_catalogue_takes_little_memory():
+    run, count = InMemory(), 20_000
+    run.feed([*catalog(), watch("u", 1)])
+    run.feed([item(f"more-{n}") for n in range(count)])
+    tracemalloc.start()
+    run.feed([watch("u", 2, 1)])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(run.slates) == 2
+    assert peak < 400 * count
+
+
+def test_slates_do_not_depend_on_how_the_catalogue_arrived():
+    def slates(items, batch):
+        run = InMemory()
+        run.feed(items, batch=batch)
+        run.feed([watch(user, user + 600) for user in range(30)])
+        return [slate["item_ids"] for slate in run.slates]
+
+    final = [item(n, n % 50, [n % 7]) for n in range(600, 2000)]
+    earlier = [item(n, n % 9, [n % 5]) for n in range(1500)] + [item(n, deleted=True) for n in range(600)]
+    at_once = slates(earlier + final, 10_000)
+    assert all(len(ids) == 10 and min(map(int, ids)) >= 600 for ids in at_once)
+    assert slates(earlier + final, 37) == at_once
