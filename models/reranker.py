@@ -38,7 +38,10 @@ class Reranked:
         #: TOP[events, families, TOP_INTENTS]
         self.tops = np.zeros((len(moments.outcomes), len(catalog.families), TOP_INTENTS), TOP)
         self._composed = self._compose(0, len(moments.outcomes), self.jobs)
-        self.lengths = self._composed.lengths
+
+    @property
+    def lengths(self) -> Array:
+        return self._composed.lengths
 
     @property
     def items(self) -> Array:
@@ -58,7 +61,6 @@ class Reranked:
         """Build every slate again from the same candidates, with other settings or priors."""
         self.jobs["variant"], self.heads = variant, heads
         self._composed = self._compose(0, len(self._moments.outcomes), self.jobs)
-        self.lengths = self._composed.lengths
 
     def last_slate_rows(self) -> Array:
         """The catalogue rows of the slate that was built last."""

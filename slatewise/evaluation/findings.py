@@ -95,7 +95,7 @@ def make_report(name: str, settings: Settings, replay: Replay, seen: Observation
     )
 
 
-def by_diversity(scores: Scores, ours: Method = Method(OURS)) -> list[Table]:  # noqa: B008
+def by_diversity(scores: Scores) -> list[Table]:
     """Users with a long history, in thirds by the percentile of their diversity score."""
     rows = np.flatnonzero((scores.moments["sample_size"] >= _LONG_HISTORY) & ~np.isnan(scores.moments["percentile"]))
     users = scores.moments["user"][rows]
@@ -103,7 +103,7 @@ def by_diversity(scores: Scores, ours: Method = Method(OURS)) -> list[Table]:  #
         return []
     order = np.argsort(user_means(users, scores.moments["percentile"][rows, None])[:, 0], kind="stable")
     return [
-        scores.table(title, [Method(RANKER), ours], rows[np.isin(users, third)])
+        scores.table(title, [Method(RANKER), Method(OURS)], rows[np.isin(users, third)])
         for title, third in zip(_THIRDS, np.array_split(distinct[order], len(_THIRDS)), strict=True)
     ]
 

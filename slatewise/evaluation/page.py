@@ -80,9 +80,13 @@ def render_page(report: Report) -> str:
     )
 
 
+def _render_json(report: Report) -> str:
+    return report.model_dump_json(indent=1)
+
+
 def write_report(report: Report, json: Path | None, html: Path | None) -> None:
-    for path, text in ((json, report.model_dump_json(indent=1)), (html, render_page(report))):
+    for path, render in ((json, _render_json), (html, render_page)):
         if path:
             with write_lines(path) as file:
-                file.write(text.encode() + b"\n")
+                file.write(render(report).encode() + b"\n")
             say(f"Wrote {path}")

@@ -37,11 +37,10 @@ _WARM_UP, _VALIDATION, _TEST = range(3)
 
 class Evaluation:
     def __init__(
-        self, recording: Path, settings: Settings, store: UserStore, samples: int, compare_sources: bool,
-        slices: tuple[float, float] = SLICES,
-    ) -> None:  # fmt: skip
+        self, recording: Path, settings: Settings, store: UserStore, samples: int, compare_sources: bool
+    ) -> None:
         """It writes to `settings.data_dir`, and to the store."""
-        self._recording, self._settings, self._slices, self._samples = recording, settings, slices, samples
+        self._recording, self._settings, self._samples = recording, settings, samples
         self._timeline = Timeline(recording, recording_decoder(settings))
         if self._timeline.watches < _LEAST_WATCHES:
             found = self._timeline.watches
@@ -74,9 +73,9 @@ class Evaluation:
         return make_report(self._recording.name, self._settings, replay, self.seen, self._timeline.was_sorted)
 
     def _lines(self, progress: Callable[[int], None]) -> Iterator[tuple[list[int], list[bytes]]]:
-        refits = np.arange(self._slices[0], 0.999, _REFIT_SHARE).round(6).tolist()
-        for share, numbers, lines in self._timeline.batches([*refits, self._slices[1]]):
-            self._stage = sum(share >= start for start in self._slices)
+        refits = np.arange(SLICES[0], 0.999, _REFIT_SHARE).round(6).tolist()
+        for share, numbers, lines in self._timeline.batches([*refits, SLICES[1]]):
+            self._stage = sum(share >= start for start in SLICES)
             if refits and share >= refits[0]:
                 refits = [later for later in refits if later > share]
                 self._refit()
@@ -102,7 +101,7 @@ class Evaluation:
 
     def _rate(self, moments: float) -> float:
         """The share of this slice's moments to judge, if the whole recording has that many."""
-        first, second = self._slices
+        first, second = SLICES
         wanted, span = (
             (_VALIDATION_SAMPLES, second - first)
             if self._stage == _VALIDATION

@@ -99,7 +99,8 @@ class Scores:
     def frontier(self, name: str) -> list[Method]:
         return [method for method in self.measures if method.name == name and method.setting is not None]
 
-    def lead(self, ours: Method = Method(OURS)) -> Lead | None:  # noqa: B008
+    def lead(self) -> Lead | None:
+        ours = Method(OURS)
         frontiers = {
             name: [Method(RANKER), *self.frontier(name)] for name in baselines.TRADE_OFFS if self.frontier(name)
         }
