@@ -17,3 +17,14 @@ def ranges(starts: Array, counts: Array) -> Array:
     ends = np.cumsum(counts)
     indices: Array = np.repeat(starts - (ends - counts), counts) + np.arange(counts.sum())
     return indices
+
+
+def starts_of(counts: Array) -> Array:
+    """i8[rows + 1]: where each row of these lengths begins when they lie end to end, and where the last ends."""
+    return np.append(0, np.cumsum(counts))
+
+
+def starts_kept(starts: Array, keep: Array) -> Array:
+    """The same rows' starts, once only the entries where `keep` (bool[entries]) is true are left."""
+    kept: Array = starts_of(keep)[starts]
+    return kept

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import orjson
 
-from slatewise.features.arrays import ranges, with_room
+from slatewise.features.arrays import ranges, starts_kept, starts_of, with_room
 from slatewise.features.catalog_arrays import (
     BINS_PER_OCTAVE,
     DURATION_BINS,
@@ -137,7 +137,7 @@ class Catalog:
         counts = np.where(rows == UNKNOWN, 0, items["end"] - items["start"])
         tags = self.arrays.tags[ranges(items["start"], counts)]
         wanted = tags["family"] == family
-        return np.append(0, wanted.cumsum())[np.append(0, counts.cumsum())], tags[wanted]
+        return starts_kept(starts_of(counts), wanted), tags[wanted]
 
     def topic_shares(self, rows: Array) -> Array:
         """For catalogue rows of any shape, that shape by the topics among them: each item's share of each."""

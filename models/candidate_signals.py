@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from slatewise.features.arrays import starts_of
 from slatewise.features.compiled import Array, step
 from slatewise.models.ease import ease_weights
 from slatewise.models.interactions import Interactions, most_popular
@@ -57,7 +58,7 @@ def count_signals(interactions: Interactions, links: int, ease_items: int, ease_
     counts, items, strengths = (np.concatenate(parts) for parts in zip(*tables, strict=True))
     ages = np.arange(HISTORY) * (interactions.times_ms is not None)
     return Signals(
-        link_starts=np.concatenate([[0], np.cumsum(counts)]),
+        link_starts=starts_of(counts),
         link_items=items,
         link_strengths=strengths,
         age_weights=np.exp2(-ages[:, None] / AGE_HALF_LIVES).astype(np.float32),
@@ -124,7 +125,7 @@ def _nearby_links(interactions: Interactions, links: int) -> tuple[Array, Array,
         items,
         interactions.edge_users(),
         np.argsort(items, kind="stable"),
-        np.concatenate([[0], np.cumsum(counts)]),
+        starts_of(counts),
         (closeness, edge_weights, damping),
         (np.zeros(n_items), np.empty(n_items + 1, np.int32), np.empty(n_items, np.float32)),
         linked,

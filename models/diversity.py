@@ -39,6 +39,10 @@ def percentiles(table: Array, sample_sizes: Array, scores: Array) -> Array:
 
 def domain_skewness(user_keys: Array, scores: Array) -> float:
     """Of each user's last score, from rows in time order."""
-    latest = scores[::-1][np.unique(user_keys[::-1], return_index=True)[1]]
-    spread = latest.std() if len(latest) else 0
-    return float((((latest - latest.mean()) / spread) ** 3).mean()) if spread > 1e-9 else 0.0
+    return skewness(scores[::-1][np.unique(user_keys[::-1], return_index=True)[1]])
+
+
+def skewness(values: Array) -> float:
+    """The third standardised moment of f[n], or 0 if they do not vary."""
+    spread = values.std() if len(values) else 0
+    return float((((values - values.mean()) / spread) ** 3).mean()) if spread > 1e-9 else 0.0

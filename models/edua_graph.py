@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from slatewise.features.arrays import starts_kept, starts_of
 from slatewise.features.compiled import Array
+from slatewise.models.diversity import skewness
 from slatewise.models.interactions import Interactions, row_numbers
 
 SKEWED_FROM = 0.5
@@ -28,11 +30,11 @@ class Neighbourhoods(NamedTuple):
         begins = self.starts[rows]
         lengths = self.starts[rows + 1] - begins
         sizes = np.minimum(lengths, size)
-        starts = np.concatenate([[0], np.cumsum(sizes)])
+        starts = starts_of(sizes)
         positions = np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], sizes)
         members = self.members[np.repeat(begins, sizes) + positions % np.repeat(lengths, sizes)]
         kept = members != np.repeat(left_out, sizes)
-        return Neighbourhoods(np.concatenate([[0], np.cumsum(kept)])[starts], members[kept])
+        return Neighbourhoods(starts_kept(starts, kept), members[kept])
 
 
 class EduaGraph:
@@ -92,10 +94,3 @@ class EduaGraph:
         chances = diversity * reversed_mass / np.bincount(users, reversed_mass)[users]
         chances += (1 - diversity) / np.bincount(users)[users]
         return np.bincount(edges, chances)
-
-
-def skewness(values: Array) -> float:
-    """The third standardised moment of `values` (float[n]), or 0 if they do not vary."""
-    if not len(values) or np.ptp(values) == 0:
-        return 0.0
-    return float(np.mean(((values - values.mean()) / values.std()) ** 3))

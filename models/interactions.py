@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from slatewise.features.arrays import ranges
+from slatewise.features.arrays import ranges, starts_kept, starts_of
 from slatewise.features.compiled import Array
 
 
@@ -46,9 +46,9 @@ class Interactions:
 
     def select(self, keep: Array) -> "Interactions":
         """The same users and items, with only the edges where `keep` (bool[edges]) is true."""
-        kept_before = np.concatenate([[0], np.cumsum(keep)]).astype(np.int64)
+        user_starts = starts_kept(self.user_starts, keep)
         times_ms = None if self.times_ms is None else self.times_ms[keep]
-        return Interactions(kept_before[self.user_starts], self.items[keep], times_ms, self.topic_starts, self.topics)
+        return Interactions(user_starts, self.items[keep], times_ms, self.topic_starts, self.topics)
 
 
 def row_numbers(starts: Array) -> Array:
@@ -74,4 +74,4 @@ def most_popular(counts: Array, limit: int) -> Array:
 
 def spans(items: Array, begins: Array, ends: Array) -> tuple[Array, Array]:
     """The slices `items[begins[i] : ends[i]]` as rows: int64[n + 1] starts, and the items end to end."""
-    return np.append(0, np.cumsum(ends - begins)), items[ranges(begins, ends - begins)]
+    return starts_of(ends - begins), items[ranges(begins, ends - begins)]

@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
+from slatewise.features.arrays import starts_kept, starts_of
 from slatewise.features.catalog import Catalog
 from slatewise.features.catalog_arrays import UNKNOWN
 from slatewise.features.compiled import Array
@@ -52,7 +53,7 @@ class ServedCandidates:
     ) -> tuple[Array, Array]:
         """As `CandidateModel.retrieve`, for histories of these lengths, end to end, that may hold UNKNOWN."""
         is_known = histories != UNKNOWN
-        starts = np.append(0, is_known.cumsum())[np.append(0, lengths.cumsum())]
+        starts = starts_kept(starts_of(lengths), is_known)
         return self.model.retrieve(starts, histories[is_known], users, count, exclude_history)
 
 
@@ -66,7 +67,7 @@ def to_interactions(
     topic_starts, tags = catalog.tags_of(catalog.rows_of(item_keys), TOPIC)
     topics = np.unique(catalog.arrays.intents["key"][tags["intent"]], return_inverse=True)[1]
     interactions = Interactions(
-        np.append(0, np.bincount(user_numbers).cumsum()),
+        starts_of(np.bincount(user_numbers)),
         item_numbers[order].astype(np.int32),
         None if times_ms is None else times_ms[order],
         topic_starts,

@@ -2,13 +2,14 @@
 
 from bisect import bisect_right
 from itertools import accumulate
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, field_validator
 
 from slatewise.features.config import Config
 from slatewise.features.keys import text_key
 from slatewise.features.messages import MAX_SLATE_SIZE, Position
+from slatewise.models.beliefs import Divisor, ScoreKind
 
 DEFAULT_WEIGHTS = {"exploration": 0.1, "creator": 0.1, "visit_length": 0.05, "topic": 1.0, "reach": 0.4}
 CUSTOM_WEIGHT = 0.5
@@ -26,11 +27,11 @@ class SlatesConfig(Config):
     """Each family's multiple of gamma. One that is left out keeps its default, and a custom one has 0.5."""
     personal: float = Field(0.5, ge=0, le=1)
     """How far a user's diversity percentile moves their diversification: by up to this share, either way."""
-    scores: Literal["relative", "logit", "probability"] = "relative"
+    scores: ScoreKind = "relative"
     """What a request's scores are: of any scale, logits, or calibrated probabilities."""
     satisfaction: float = Field(0.7, gt=0, lt=1)
     """For relative scores: the chance that the best candidate satisfies a viewer whose intent it serves."""
-    divide_by: Literal["everyone", "mass", "nothing"] = "everyone"
+    divide_by: Divisor = "everyone"
     """What a prior is measured against: everyone's share of the intent, or its share of the candidates' relevance."""
     on_watch: bool = True
     """Send a slate after every consumed watch."""

@@ -3,8 +3,9 @@ import pytest
 import torch
 from scipy import stats
 
+from slatewise.models.diversity import skewness
 from slatewise.models.edua import EduaConfig
-from slatewise.models.edua_graph import EduaGraph, Neighbourhoods, skewness
+from slatewise.models.edua_graph import EduaGraph, Neighbourhoods
 from slatewise.models.edua_network import OFFSET_WEIGHT, EduaNetwork
 from slatewise.models.edua_training import EduaTrainer, consistency, ranking_loss
 from slatewise.models.interactions import Interactions

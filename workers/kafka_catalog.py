@@ -8,13 +8,13 @@ from slatewise.workers.batches import Chunk, split_records
 from slatewise.workers.reading import read_partitions
 from slatewise.workers.records import Chunker
 from slatewise.workers.settings import Settings
-from slatewise.workers.topics import ensure_topics, kafka_errors_explained, make_consumer, partitions_of
+from slatewise.workers.topics import ensure_topics, kafka_errors_explained, make_consumer, sources_of
 
 
 def item_chunks(settings: Settings, offsets: dict[str, int]) -> Iterator[Chunk]:
     """What the items topics hold past `offsets`, which are moved on."""
     topics, chunker = ensure_topics(settings, settings.item_topics), Chunker(settings)
-    sources = {p: topics[p.topic].source(p.partition) for p in partitions_of(list(topics.values()))}
+    sources = sources_of(topics)
     with kafka_errors_explained(settings.kafka), closing(make_consumer(settings.kafka)) as consumer:
         earliest, ends = consumer.beginning_offsets(list(sources)), consumer.end_offsets(list(sources))
         starts = {p: max(offsets.get(source, 0), earliest[p]) for p, source in sources.items()}

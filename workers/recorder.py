@@ -25,7 +25,7 @@ from slatewise.workers.recordings import write_lines
 from slatewise.workers.records import Chunker
 from slatewise.workers.settings import Settings
 from slatewise.workers.snapshots import write_snapshot
-from slatewise.workers.topics import ensure_topics, kafka_errors_explained, make_consumer, partitions_of
+from slatewise.workers.topics import ensure_topics, kafka_errors_explained, make_consumer, sources_of
 
 _PERSONAL_IDS = ("user_id", "event_id", "playback_id", "request_id", "slate_id")
 #: A spooled line begins with its time in this many digits, counted from this far before the epoch.
@@ -64,7 +64,7 @@ class Recorder:
         if snapshot and (stretch.from_ms, stretch.from_offset) != (None, None):
             raise SlatewiseError("a snapshot is of the present, so it cannot go with --from or --from-offset")
         topics, chunker = ensure_topics(settings, settings.event_topics), Chunker(settings)
-        sources = {p: topics[p.topic].source(p.partition) for p in partitions_of(list(topics.values()))}
+        sources = sources_of(topics)
         with ExitStack() as stack, kafka_errors_explained(settings.kafka):
             consumer = stack.enter_context(closing(make_consumer(settings.kafka)))
             stored = self._take_snapshot(snapshot, list(sources.values())) if snapshot else {}

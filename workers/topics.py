@@ -1,7 +1,7 @@
 """Create, check and describe topics, with kafka-python."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -77,6 +77,10 @@ def make_consumer(config: KafkaConfig, group: str | None = None) -> KafkaConsume
 
 def partitions_of(topics: Sequence[Topic]) -> list[TopicPartition]:
     return [TopicPartition(topic.name, partition) for topic in topics for partition in range(topic.partitions)]
+
+
+def sources_of(topics: Mapping[str, Topic]) -> dict[TopicPartition, str]:
+    return {p: topics[p.topic].source(p.partition) for p in partitions_of(list(topics.values()))}
 
 
 def own_topics(settings: Settings) -> dict[str, tuple[int, dict[str, str]]]:

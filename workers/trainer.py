@@ -22,7 +22,7 @@ from slatewise.workers.kafka_catalog import new_items
 from slatewise.workers.reading import read_partitions
 from slatewise.workers.service import RETRY_S, stop_on_signals
 from slatewise.workers.settings import Settings
-from slatewise.workers.topics import ensure_topics, kafka_errors_explained, make_consumer, partitions_of
+from slatewise.workers.topics import ensure_topics, kafka_errors_explained, make_consumer, sources_of
 from slatewise.workers.training import Trained, Training
 
 logger = logging.getLogger(__name__)
@@ -61,8 +61,8 @@ class Trainer:
 
     def _drain_topic(self) -> None:
         kafka, done = self._settings.kafka, self._log.ledger().offsets
-        topic = ensure_topics(self._settings, [kafka.topics.feature_log])[kafka.topics.feature_log]
-        sources = {partition: topic.source(partition.partition) for partition in partitions_of([topic])}
+        topic = kafka.topics.feature_log
+        sources = sources_of(ensure_topics(self._settings, [topic]))
         tables: list[pa.Table] = []
         with kafka_errors_explained(kafka), closing(make_consumer(kafka)) as consumer:
             earliest, ends = consumer.beginning_offsets(list(sources)), consumer.end_offsets(list(sources))
@@ -75,7 +75,7 @@ class Trainer:
                         tables.append(from_packet(record.value or b""))
                     except (pa.ArrowException, OSError) as error:
                         logger.error(
-                            "passed over offset %d of %s, which is no feature log: %s", record.offset, topic.name, error
+                            "passed over offset %d of %s, which is no feature log: %s", record.offset, topic, error
                         )
                     done[sources[partition]] = record.offset + 1
                 if sum(map(len, tables)) >= _ROWS_PER_PART:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from slatewise.commands.options import pairs
+from slatewise.commands.options import pairs, size_of
 
 _READING = "When it cannot tell"
 
@@ -96,7 +96,7 @@ def check_command(
     from slatewise.check import check_recording
     from slatewise.terminal import progress_bar, say
 
-    with progress_bar("Checking", recording.stat().st_size if recording.is_file() else None) as progress:
+    with progress_bar("Checking", size_of(recording)) as progress:
         report = check_recording(recording, progress=progress if recording.is_file() else None)
     say(report.describe())
     if not report.passes(strict):

@@ -4,14 +4,14 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from slatewise.features.arrays import ranges
+from slatewise.features.arrays import ranges, starts_kept, starts_of
 from slatewise.features.catalog import Catalog
 from slatewise.features.catalog_arrays import UNKNOWN
 from slatewise.features.compiled import Array
 from slatewise.features.keys import look_up
 from slatewise.features.moments import Moments
 from slatewise.models.ease import Ease
-from slatewise.models.interactions import indicator
+from slatewise.models.interactions import indicator, most_popular
 from slatewise.models.orders import Wish
 from slatewise.models.served_candidates import to_interactions
 
@@ -39,14 +39,14 @@ class Ranker:
             ease = Ease.fit(to_interactions(users, items, None, catalog)[0], _EASE_L2, _EASE_ITEMS)
             kept, self._weights = ease.modelled, ease.weights
         else:
-            kept = np.sort(np.argsort(-popularity, kind="stable")[:_EASE_ITEMS])
+            kept = most_popular(popularity, _EASE_ITEMS)
         self._keys, self._popularity = keys[kept], (popularity[kept] / popularity.max()).astype(np.float32)
 
     def requests(self, moments: Moments) -> list[Wish]:
         """For each moment, a request with the best candidates that are not in its history."""
         begins, ends = moments.history_spans.T
         history = look_up(self._keys, moments.history_keys[ranges(begins, ends - begins)])
-        starts = np.append(0, (history != UNKNOWN).cumsum())[np.append(0, (ends - begins).cumsum())]
+        starts = starts_kept(starts_of(ends - begins), history != UNKNOWN)
         watched = indicator(starts, history[history != UNKNOWN], len(self._keys))
         scores = np.tile(self._popularity, (len(begins), 1))
         if self._weights is not None:
